@@ -1,0 +1,41 @@
+"""Where the harness keeps things, and how it writes them."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+from harness.errors import HarnessError
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def cache_dir() -> Path:
+    """The root of every cache; `HARNESS_CACHE_DIR` moves it."""
+    if chosen := os.environ.get("HARNESS_CACHE_DIR"):
+        return Path(chosen).expanduser().resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernel-harness"
+
+
+def slug(text: str) -> str:
+    """`NVIDIA H100 80GB` as `nvidia-h100-80gb`."""
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Leave either the old file or the whole new one, whatever kills the process."""
+    draft = path.with_name(f".{secrets.token_hex(6)}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        if draft.exists():
+            draft.unlink()
+        raise HarnessError(
+            f"Cannot write {path}: {error.strerror}. Free some space or choose another folder, then run again; "
+            "finished results are kept."
+        ) from error
