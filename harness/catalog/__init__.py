@@ -1,0 +1,1 @@
+"""From files and folders to jobs. Nothing here runs a user's code."""

@@ -1,0 +1,1 @@
+"""The thin layer where the CPU and CUDA differ."""

@@ -1,0 +1,31 @@
+"""One solution of one problem, as text: all that a judge needs, on any machine."""
+
+import hashlib
+from dataclasses import dataclass
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str  # decoded, with \n line ends, and every line where the file has it
+    path: str = ""  # empty for text that came from no file
+    fault: str = ""  # why the file could not be read, and how to mend that
+    companions: str = ""  # a digest of the files beside it that it may import or compile
+
+    @property
+    def filename(self) -> str:
+        return self.path or f"{self.name.rpartition('/')[2]}.py"
+
+    @property
+    def digest(self) -> str:
+        return digest(self.text + self.fault + self.companions)
+
+
+@dataclass(frozen=True)
+class Job:
+    problem: Source
+    solution: Source

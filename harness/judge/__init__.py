@@ -1,0 +1,1 @@
+"""The process that holds the reference, the seeds and the comparison."""

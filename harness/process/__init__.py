@@ -1,0 +1,1 @@
+"""Starting, talking to and ending the judges and workers."""

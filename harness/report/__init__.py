@@ -1,0 +1,1 @@
+"""Records as a CSV, a leaderboard and a table."""

@@ -1,0 +1,1 @@
+"""What an evaluation leaves behind, and the pure functions that rank and score it."""

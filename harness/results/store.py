@@ -1,0 +1,75 @@
+"""Records on disk: `records/<problem>/<solution>/<time>.<card>.json`, written once and never changed."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from harness.errors import UsageError
+from harness.job import digest
+from harness.paths import slug, write_atomically
+from harness.plain import from_plain, to_plain
+from harness.results.record import FORMAT, Record
+
+
+@dataclass(frozen=True)
+class Contents:
+    records: tuple[Record, ...]  # the newest of each solution on each card, oldest first
+    unreadable: tuple[str, ...]  # a message for each file that was passed over
+
+
+def newest(records: Iterable[Record]) -> list[Record]:
+    """One record for each solution, whatever the card: the rows of the CSV."""
+    by_age = sorted(records, key=lambda record: record.created)
+    return list({(record.problem, record.solution): record for record in by_age}.values())
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, record: Record) -> None:
+        folder = self._folder_of(record.problem, record.solution)
+        if record.log:
+            write_atomically(self.log_path(record), record.log)
+        name = f"{time.time_ns():020d}.{slug(record.card)}.json"
+        write_atomically(folder / name, json.dumps(to_plain(record), separators=(",", ":")) + "\n")
+
+    def log_path(self, record: Record) -> Path:
+        """A copy of the newest log as plain text. It exists where `record.log` is not empty."""
+        return self._folder_of(record.problem, record.solution) / f"{slug(record.card)}.log"
+
+    def read(self) -> Contents:
+        records, unreadable = [], []
+        for folder in self._solution_folders():
+            seen = set()
+            for name in sorted((name for name in os.listdir(folder) if name.endswith(".json")), reverse=True):
+                if (card := name.partition(".")[2]) in seen:
+                    continue
+                try:
+                    records.append(_read(folder / name))
+                    seen.add(card)
+                except (OSError, ValueError, RecursionError, UsageError) as error:
+                    unreadable.append(f"Passed over {folder / name}: {error}. It was left as it is.")
+        return Contents(tuple(sorted(records, key=lambda record: record.created)), tuple(unreadable))
+
+    def _solution_folders(self) -> Iterator[Path]:
+        return (path for path in self.folder.glob("records/*/*") if path.is_dir())
+
+    def _folder_of(self, problem: str, solution: str) -> Path:
+        return self.folder / "records" / _folder_name(problem) / _folder_name(solution)
+
+
+def _folder_name(name: str) -> str:
+    safe = quote(name, safe="", errors="backslashreplace").replace(".", "%2E")
+    return safe if 0 < len(safe) <= 200 else f"{safe[:180]}-{digest(name)}"
+
+
+def _read(path: Path) -> Record:
+    data = json.loads(path.read_bytes())
+    if isinstance(data, dict) and data.get("format") != FORMAT:
+        raise ValueError(f"its format is {data.get('format')!r} and this version reads {FORMAT}; upgrade the harness")
+    return from_plain(Record, data)

@@ -1,0 +1,1 @@
+"""Which job is built and judged where, and when."""

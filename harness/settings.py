@@ -1,0 +1,54 @@
+"""Everything a user can choose about an evaluation."""
+
+import math
+from dataclasses import dataclass, replace
+
+from harness.errors import UsageError
+
+DEVICES = ("auto", "cpu", "cuda")
+MODES = ("train", "eval", "both")
+PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    device: str = "auto"
+    mode: str = "both"
+    precision: str | None = None  # None leaves the problem's dtypes alone
+    allow_tf32: bool = False
+    compile_baseline: bool = False
+    backward: bool = False
+    sanitize: bool = False
+    kernelbench_rule: bool = False
+    stock_build: bool = False
+    seed: int | None = None  # None draws a fresh one for each run
+    sizes: tuple[int, ...] = ()  # time at these jittered sizes instead of the panel
+    timeout_s: float = 180.0
+    build_timeout_s: float = 900.0
+    time_budget_s: float = 0.25  # of sampling, for each mode and shape
+    memory_gib: float | None = None  # host memory of one solution; None is half the machine's
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("device", DEVICES), ("mode", MODES), ("precision", (None, *PRECISIONS))):
+            if getattr(self, name) not in allowed:
+                choices = ", ".join(filter(None, allowed))
+                raise UsageError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {choices}.")
+        for name in ("timeout_s", "build_timeout_s", "time_budget_s", "memory_gib"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise UsageError(f"{name} is {value}. Give a positive number.")
+        if any(size < 1 for size in self.sizes):
+            raise UsageError(f"sizes is {self.sizes}. Give positive integers.")
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return ("train", "eval") if self.mode == "both" else (self.mode,)
+
+    def yardstick(self) -> "Settings":
+        """The part that must agree before two results are ranked together."""
+        return Settings(mode=self.mode, precision=self.precision, allow_tf32=self.allow_tf32, sizes=self.sizes)
+
+    def without_limits(self) -> "Settings":
+        """The part that can change the verdict of a solution that reached no limit."""
+        default = Settings()
+        return replace(self, timeout_s=default.timeout_s, build_timeout_s=default.build_timeout_s, memory_gib=None)

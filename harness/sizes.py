@@ -1,0 +1,61 @@
+"""Lets the judge steer the sizes that a problem's `get_inputs` asks `popcorn_pri` for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+DRAWN, NOMINAL, MINIMUM, TWO = "drawn", "nominal", "minimum", "two"
+
+
+@dataclass(frozen=True)
+class _Steering:
+    kind: str
+    given: Sequence[int]
+    chosen: list[int] = field(default_factory=list)
+
+
+_steering: ContextVar[_Steering | None] = ContextVar("steering", default=None)
+
+
+@contextmanager
+def steered(kind: str, given: Sequence[int] = ()) -> Iterator[list[int]]:
+    """The first sizes are `given`, and the rest follow `kind`. Yields the list of those chosen."""
+    steering = _Steering(kind, given)
+    token = _steering.set(steering)
+    try:
+        yield steering.chosen
+    finally:
+        _steering.reset(token)
+
+
+def choose(nominal: int, draw: Callable[[], int], *, minimum: int = 1, align: int = 1) -> int:
+    """A jittered size: `draw()`, unless the judge wants another."""
+
+    def pick(kind: str) -> int:
+        if kind == DRAWN:
+            return draw()
+        if kind == NOMINAL:
+            return max(nominal // align * align, pick(MINIMUM))
+        return -(-max(minimum, 1 if kind == MINIMUM else 2) // align) * align
+
+    return _next(pick)
+
+
+def hold(draw: Callable[[], int]) -> int:
+    """A number that shapes depend on and that has no nominal value: drawn, but repeated when a shape must repeat."""
+    return _next(lambda kind: draw())
+
+
+def _next(pick: Callable[[str], int]) -> int:
+    steering = _steering.get()
+    if steering is None:
+        return pick(DRAWN)
+    position = len(steering.chosen)
+    token = _steering.set(None)  # a draw may itself ask for sizes; only the outer one counts
+    try:
+        value = steering.given[position] if position < len(steering.given) else pick(steering.kind)
+    finally:
+        _steering.reset(token)
+    steering.chosen.append(value)
+    return value
