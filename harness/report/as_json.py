@@ -1,0 +1,44 @@
+"""What `--json` prints: one object on one line. Fields may be added; any other change raises SCHEMA."""
+
+import json
+from typing import Any
+
+from harness.plain import to_plain
+from harness.report import figures
+from harness.results.ranking import score
+from harness.results.record import Record
+
+SCHEMA = 1
+_AS_STORED = (
+    "failures", "cautions", "notes", "audit", "gradients", "kernelbench", "device", "card", "versions", "settings",
+    "seed", "problem_hash", "solution_hash", "problem_path", "solution_path", "created", "duration_s",
+)  # fmt: skip
+
+
+def record_summary(record: Record) -> dict[str, Any]:
+    """A record without its bulk (samples, launches, log and source), and with the figures derived from it."""
+    peak_bytes, eager_peak_bytes = figures.peak_bytes(record) or (None, None)
+    summary: dict[str, Any] = to_plain(
+        {
+            "problem": record.problem,
+            "solution": record.solution,
+            "verdict": record.verdict,
+            "reason": record.reason,
+            "score": score(record),
+            "speedups": figures.speedups(record),
+            "speedups_vs_compile": figures.speedups_vs_compile(record),
+            "times_floor": figures.times_floor(figures.nominal(record).values()),
+            "timings": [figures.medians(timing) for timing in figures.timings(record)],
+            "own_kernel_share": record.own_kernel_share,
+            "peak_bytes": peak_bytes,
+            "eager_peak_bytes": eager_peak_bytes,
+            "build_method": figures.build_method(record),
+        }
+        | {name: getattr(record, name) for name in _AS_STORED}
+    )
+    return summary
+
+
+def emit(command: str, payload: dict[str, Any]) -> None:
+    """The payload may hold dataclasses. The output is ASCII, so no control character reaches a terminal."""
+    print(json.dumps({"schema": SCHEMA, "command": command} | to_plain(payload), allow_nan=False), flush=True)

@@ -1,0 +1,16 @@
+"""The files that a results folder derives from its records."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.paths import write_atomically
+from harness.report import markdown, spreadsheet
+from harness.results.ranking import boards
+from harness.results.record import Record
+
+
+def publish(folder: Path, records: Sequence[Record]) -> None:
+    """Replace `results.csv`, `leaderboard.md` and `leaderboard.html`. Pass all the folder's records."""
+    ranked = boards(records)
+    write_atomically(folder / "results.csv", spreadsheet.render(records))
+    write_atomically(folder / "leaderboard.md", markdown.render(ranked))

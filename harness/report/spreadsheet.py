@@ -1,0 +1,86 @@
+"""`results.csv`: one row for each solution. Nothing ever reads it back."""
+
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+from harness.report import figures
+from harness.report.wording import one_line
+from harness.results.ranking import RANKED_MODES
+from harness.results.record import Record, Speedup, Verdict
+from harness.results.store import newest
+
+Cell = str | int | float | None
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_TIMES = ("time_us", "eager_us", "compile_us", "floor_us", "wall_us", "eager_wall_us")
+
+
+def render(records: Sequence[Record]) -> str:
+    columns = list(_row(Record(problem="", solution="", verdict=Verdict.CORRECT)))
+    ordered = sorted(newest(records), key=lambda record: (record.problem, record.solution))
+    rows = [[_written(cell) for cell in _row(record).values()] for record in ordered]
+    return pd.DataFrame(rows, columns=columns, dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def _row(record: Record) -> dict[str, Cell]:
+    speedups, nominal = figures.speedups(record), figures.nominal(record)
+    row: dict[str, Cell] = {
+        "problem": record.problem,
+        "solution": record.solution,
+        "verdict": record.verdict.value,
+        "reason": record.reason,
+        "device": record.device,
+    }
+    row |= {f"speedup_{mode}": speedups[mode].value if mode in speedups else None for mode in RANKED_MODES}
+    row["card"] = record.card
+    for mode in RANKED_MODES:
+        row |= _interval(f"speedup_{mode}", speedups.get(mode))
+    first = next(iter(nominal.values()), None)
+    row |= {"clock": first.clock if first else "", "nominal_shape": first.shape if first else ""}
+    for mode in RANKED_MODES:
+        shape = nominal.get(mode)
+        row[f"nominal_speedup_{mode}"] = shape.speedup.value if shape else None
+        row |= {f"{name}_{mode}": getattr(shape, name) if shape else None for name in _TIMES}
+    for mode in RANKED_MODES:
+        row |= _interval(f"speedup_vs_compile_{mode}", figures.speedups_vs_compile(record).get(mode))
+    row["times_floor"] = figures.times_floor(nominal.values())
+    row |= _interval("speedup_backward", speedups.get("backward"))
+    peak_bytes, eager_peak_bytes = figures.peak_bytes(record) or (None, None)
+    theirs = record.kernelbench
+    return row | {
+        "own_kernel_share": record.own_kernel_share,
+        "peak_bytes": peak_bytes,
+        "eager_peak_bytes": eager_peak_bytes,
+        "gradients": record.gradients,
+        "kernelbench_verdict": "" if theirs is None else "correct" if theirs.correct else "incorrect",
+        "kernelbench_reason": theirs.reason if theirs else "",
+        "build_method": figures.build_method(record),
+        "cautions": " ".join(dict.fromkeys(caution.kind for caution in record.cautions)),
+        "notes": " | ".join(record.notes),
+        "audit": " | ".join(record.audit),
+        "mode": record.settings.mode,
+        "precision": record.settings.precision,
+        "allow_tf32": str(record.settings.allow_tf32).lower(),
+        "sizes": " ".join(map(str, record.settings.sizes)),
+        "problem_hash": record.problem_hash,
+        "solution_hash": record.solution_hash,
+        "seed": record.seed,
+        "created": record.created,
+    }
+
+
+def _interval(name: str, speedup: Speedup | None) -> dict[str, Cell]:
+    values = (speedup.value, speedup.low, speedup.high) if speedup else (None, None, None)
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+
+
+def _written(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return repr(float(f"{cell:.5g}"))
+    if not isinstance(cell, str):
+        return "" if cell is None else str(cell)
+    text = one_line(cell)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,0 +1,178 @@
+"""A run in the terminal: progress while it works, then the table and the reasons."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
+from rich.table import Table
+from rich.text import Text
+
+from harness.job import Job
+from harness.report import figures, wording
+from harness.report.screen import Screen, coloured, table
+from harness.results.ranking import RANKED_MODES, Board, Entry, boards, score
+from harness.results.record import Record, Verdict
+from harness.results.store import Store
+
+_MOST_ROWS = 200
+_MOST_REMARKS = 100
+_MOST_STAGES = 8
+_NAME_COLUMNS = 32
+
+
+def show(records: Sequence[Record], store: Store) -> None:
+    screen = Screen()
+    if not records:
+        screen.say("No results.")
+        return
+    shown = _shortlist(boards(records))
+    venues = defaultdict(list)
+    for board, entries in shown:
+        venues[wording.venue(board.device, board.card, board.yardstick)].append((board, entries))
+    for venue, sections in venues.items():
+        screen.say(f"Speedup over eager PyTorch on {venue}", "bold")
+        screen.draw(_table(sections, screen.console.width))
+        screen.say()
+    _remarks(screen, shown, store)
+    verdicts = Counter(record.verdict for record in records)
+    tally = ", ".join(f"{verdicts[verdict]:,} {verdict}" for verdict in Verdict if verdicts[verdict])
+    screen.say(f"{wording.count(len(records), 'solution')}: {tally}.", "bold")
+    if (rows := sum(len(entries) for _, entries in shown)) < len(records):
+        screen.say(f"The table shows {rows:,} of them, the best of each problem first. The files have them all.")
+    screen.verbatim(f"Results:     {store.folder / 'results.csv'}\nLeaderboard: {store.folder / 'leaderboard.html'}")
+
+
+def headline(record: Record) -> Text:
+    """`problem/solution: verdict`, with the score where there is one."""
+    name, found = wording.one_line(f"{record.problem}/{record.solution}"), score(record)
+    speed = f", {wording.with_margin(found)} eager{' on the CPU' * (record.device != 'cuda')}" if found else ""
+    return Text.assemble((name, "bold"), ": ", coloured(record.verdict), speed)
+
+
+def _shortlist(ranked: Sequence[Board]) -> list[tuple[Board, tuple[Entry, ...]]]:
+    """Every entry, or as many of each board's best as keep the table readable."""
+    depth = _MOST_ROWS
+    sizes = [len(board.entries) for board in ranked[:_MOST_ROWS]]
+    while sum(min(size, depth) for size in sizes) > _MOST_ROWS:
+        depth -= 1
+    return [(board, board.entries[:depth]) for board in ranked[:_MOST_ROWS]]
+
+
+def _table(sections: Sequence[tuple[Board, tuple[Entry, ...]]], width: int) -> Table:
+    rows: list[dict[str, Text]] = []
+    for board, entries in sections:
+        rows.append({"solution": Text(wording.one_line(board.problem) + " (older version)" * board.outdated, "bold")})
+        rows += [_cells(entry, alone=len(board.entries) == 1) for entry in entries]
+    widths = {name: max(len(row.get(name, "")) for row in rows) for name in rows[-1]}
+    widths["solution"] = min(widths["solution"], _NAME_COLUMNS)
+    columns = []
+    for name in filter(widths.get, widths):  # in order of importance, while they fit
+        width -= max(widths[name], len(name)) + 2
+        if width >= -2 or name in ("solution", "verdict", *RANKED_MODES):
+            columns.append(name)
+    return table(columns, ([row.get(name, "") for name in columns] for row in rows), left=(0, 1))
+
+
+def _cells(entry: Entry, *, alone: bool) -> dict[str, Text]:
+    record = entry.record
+    nominal, clock = figures.nominal(record), "GPU" if record.device == "cuda" else "CPU"
+    numbers = {mode: wording.with_margin(figures.speedups(record).get(mode)) for mode in figures.MODES}
+    against_compile = figures.score_vs_compile(record)
+    numbers["vs compile"] = wording.ratio(against_compile.value if against_compile else None)
+    numbers["over floor"] = wording.ratio(figures.times_floor(nominal.values()))
+    for mode in RANKED_MODES:
+        numbers[f"{mode} {clock} time"] = wording.duration(nominal[mode].time_us if mode in nominal else None)
+    rank = "" if alone else wording.rank(entry)
+    return {
+        "solution": Text.assemble((f"{rank:<2} ", "dim"), wording.one_line(record.solution)),
+        "verdict": coloured(record.verdict),
+        **{name: Text(number) for name, number in numbers.items()},
+    }
+
+
+def _remarks(screen: Screen, shown: Sequence[tuple[Board, tuple[Entry, ...]]], store: Store) -> None:
+    """What several solutions share (a caution, a note, a missing GPU) is said once."""
+    records = [entry.record for _, entries in shown for entry in entries]
+    failed = [record for record in records if record.reason and record.verdict != Verdict.NEEDS_GPU]
+    for record in failed[:_MOST_REMARKS]:
+        screen.say(headline(record))
+        screen.say(record.reason, indent=2)
+        if record.log and record.verdict != Verdict.CORRECT:
+            screen.verbatim(f"Log: {store.log_path(record)}", "dim", indent=2)
+        screen.say()
+    shared: dict[str, dict[str, None]] = defaultdict(dict)
+    for record in records:
+        for remark in _shared_remarks(record):
+            shared[remark][f"{record.problem}/{record.solution}"] = None
+    for board, _ in shown:
+        for finding in board.audit:
+            shared[f"The problem fails its audit: {finding}"][board.problem] = None
+    for remark, names in list(shared.items())[:_MOST_REMARKS]:
+        others = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        screen.say(remark, "" if remark.startswith(("Note", Verdict.NEEDS_GPU)) else "yellow")
+        screen.say(wording.one_line(", ".join(list(names)[:3])) + others, "dim", indent=2)
+    if shared:
+        screen.say()
+    if hidden := max(0, len(failed) - _MOST_REMARKS) + max(0, len(shared) - _MOST_REMARKS):
+        screen.say(f"The files have {wording.count(hidden, 'more remark')}.")
+
+
+def _shared_remarks(record: Record) -> Iterator[str]:
+    if record.verdict == Verdict.NEEDS_GPU:
+        yield f"{record.verdict}: {record.reason}"
+    yield from (f"Caution ({caution.kind}): {caution.advice}" for caution in record.cautions)
+    yield from (f"Note: {note}" for note in record.notes)
+    if record.gradients:
+        yield f"Note: gradients are {record.gradients}."
+    if record.kernelbench and record.verdict.scored and record.kernelbench.correct != record.verdict.accepted:
+        yield f"Note: KernelBench's own rule would {'accept' if record.kernelbench.correct else 'reject'} this."
+
+
+class Progress:
+    """On a terminal, a bar and what each solution is doing. In a pipe, a line for each finished solution."""
+
+    def __init__(self, total: int, screen: Screen) -> None:
+        self._screen, self._total, self._done = screen, total, 0
+        self._stages: dict[str, str] = {}
+        self._lock = threading.Lock()
+        self._bar = Bar(SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=screen.console)
+        self._task = self._bar.add_task("", total=total)
+
+    def stage(self, job: Job, text: str) -> None:
+        with self._lock:
+            self._stages.pop(_name(job), None)  # the latest news goes last
+            self._stages[_name(job)] = text
+
+    def finished(self, job: Job, record: Record) -> None:
+        with self._lock:
+            self._stages.pop(_name(job), None)
+            self._done += 1
+            done = self._done
+        self._bar.advance(self._task)
+        self._screen.say(Text.assemble((f"[{done}/{self._total}] ", "dim"), headline(record)))
+
+    def __rich__(self) -> Group:
+        with self._lock:
+            stages = list(self._stages.items())[-_MOST_STAGES:]
+        lines = (wording.one_line(f"  {name}: {text}") for name, text in stages)
+        return Group(self._bar, *(Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines))
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Progress]:
+    screen = Screen(stderr=True)
+    display = Progress(total, screen)
+    if not (total and screen.console.is_interactive):
+        yield display
+        return
+    with Live(display, console=screen.console, transient=True, redirect_stdout=False, redirect_stderr=False):
+        yield display
+
+
+def _name(job: Job) -> str:
+    return f"{job.problem.name}/{job.solution.name}"

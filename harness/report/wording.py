@@ -1,0 +1,80 @@
+"""Numbers and users' text as every report writes them."""
+
+import re
+
+from harness.results.ranking import Entry
+from harness.results.record import Speedup
+from harness.settings import Settings
+
+# Control characters, the marks that reorder or break a line, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LINE_BREAK = re.compile(r"[\n\t]\s*")
+
+
+def printable(text: str) -> str:
+    """With an escape character as the four letters `\\x1b`. Line ends and tabs stay."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    line = _LINE_BREAK.sub(" ", printable(text))
+    return line if limit is None or len(line) <= limit else f"{line[: limit - 3]}..."
+
+
+def significant(value: float) -> str:
+    """Three digits, without an exponent for any likely value."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{significant(value)}x"
+
+
+def with_margin(speedup: Speedup | None) -> str:
+    """`1.93x ±0.4%`, by the farther end of the interval."""
+    if speedup is None or speedup.value <= 0:
+        return ""
+    percent = 100 * max(speedup.high - speedup.value, speedup.value - speedup.low) / speedup.value
+    return f"{ratio(speedup.value)} ±{max(percent, 0.1):.{1 if percent < 9.95 else 0}f}%"
+
+
+def duration(time_us: float | None) -> str:
+    if time_us is None:
+        return ""
+    unit, scale = ("s", 1e6) if time_us >= 1e6 else ("ms", 1e3) if time_us >= 1e3 else ("us", 1)
+    return f"{significant(time_us / scale)} {unit}"
+
+
+def size(size_bytes: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size_bytes >= 1 << shift:
+            return f"{significant(size_bytes / (1 << shift))} {unit}"
+    return f"{size_bytes} B"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def rank(entry: Entry) -> str:
+    return "" if entry.rank is None else f"{entry.rank}{'=' * entry.tied}"
+
+
+def machine(device: str, card: str) -> str:
+    """The card's name, which says CPU wherever it is one."""
+    name = one_line(card)
+    if device == "cuda":
+        return name or "GPU"
+    return name if name.startswith("CPU") else f"CPU ({name})" if name else "CPU"
+
+
+def venue(device: str, card: str, yardstick: Settings) -> str:
+    """Where and how a board was measured: the card, and the settings that are not the default."""
+    parts = (
+        machine(device, card),
+        f"{yardstick.mode} mode only" if yardstick.mode != "both" else "",
+        yardstick.precision,
+        "TF32 allowed" if yardstick.allow_tf32 else "",
+        f"sizes {' x '.join(map(str, yardstick.sizes))}" if yardstick.sizes else "",
+    )
+    return ", ".join(filter(None, parts))

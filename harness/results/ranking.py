@@ -1,0 +1,91 @@
+"""Which results may be compared, and in what order they stand."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from harness.results.record import Record, Speedup, Verdict
+from harness.settings import Settings
+
+RANKED_MODES = ("train", "eval")
+_VERDICT_ORDER = {verdict: place for place, verdict in enumerate(Verdict)}
+
+
+@dataclass(frozen=True)
+class Entry:
+    record: Record
+    score: Speedup | None  # None, like the rank, unless it was accepted and timed
+    rank: int | None
+    tied: bool
+
+
+@dataclass(frozen=True)
+class Board:
+    """The solutions of one version of one problem, measured alike on one card, best first."""
+
+    problem: str
+    problem_hash: str
+    device: str
+    card: str
+    yardstick: Settings
+    outdated: bool  # the problem's newest result is of another version
+    entries: tuple[Entry, ...]
+
+    @property
+    def audit(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(finding for entry in self.entries for finding in entry.record.audit))
+
+
+def overall(speedups: Mapping[str, Speedup]) -> Speedup | None:
+    """The geometric mean over train and eval. Averaging the bounds too errs on the side of a tie."""
+    parts = [speedups[mode] for mode in RANKED_MODES if mode in speedups]
+    if not parts:
+        return None
+    columns = ([s.value for s in parts], [s.low for s in parts], [s.high for s in parts])
+    return Speedup(*(prod(column) ** (1 / len(parts)) for column in columns))
+
+
+def score(record: Record) -> Speedup | None:
+    return overall(record.speedups) if record.verdict.accepted else None
+
+
+def ahead(first: Speedup, second: Speedup) -> bool:
+    """Whether the intervals show that `first` is the faster."""
+    return first.low > second.high
+
+
+def boards(records: Iterable[Record]) -> list[Board]:
+    """GPUs before CPUs, then by card and problem, with a problem's older versions after its current one."""
+    groups: dict[tuple[str, str, str, str, Settings], dict[str, Record]] = defaultdict(dict)
+    current = {}
+    for record in sorted(records, key=lambda record: record.created):
+        key = (record.problem, record.problem_hash, record.device, record.card, record.settings.yardstick())
+        groups[key][record.solution] = record
+        current[record.problem] = record.problem_hash
+    found = [
+        Board(problem, version, device, card, yardstick, version != current[problem], _ranked(group.values()))
+        for (problem, version, device, card, yardstick), group in groups.items()
+    ]
+    return sorted(found, key=lambda board: (board.device != "cuda", board.card, board.problem, board.outdated))
+
+
+def _ranked(records: Iterable[Record]) -> tuple[Entry, ...]:
+    """Overlap is not transitive, so a solution ties with the best of a group, or starts the next group."""
+    timed, untimed = [], []
+    for record in sorted(records, key=lambda record: (_VERDICT_ORDER[record.verdict], record.solution)):
+        if found := score(record):
+            timed.append((record, found))
+        else:
+            untimed.append(Entry(record, None, None, False))
+    groups: list[list[tuple[Record, Speedup]]] = []
+    for record, found in sorted(timed, key=lambda pair: (_VERDICT_ORDER[pair[0].verdict], -pair[1].value)):
+        if groups and groups[-1][0][0].verdict == record.verdict and not ahead(groups[-1][0][1], found):
+            groups[-1].append((record, found))
+        else:
+            groups.append([(record, found)])
+    entries: list[Entry] = []
+    for group in groups:
+        rank = len(entries) + 1
+        entries += [Entry(record, found, rank, len(group) > 1) for record, found in group]
+    return (*entries, *untimed)

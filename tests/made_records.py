@@ -1,0 +1,38 @@
+"""Made-up records, for testing what reads them."""
+
+import itertools
+from datetime import UTC, datetime, timedelta
+
+from harness.results.record import Record, Speedup, Timing, Verdict
+
+HOSTILE = '=cmd|"</script><img src=x onerror=alert(1)>[bold red]*[a](//b)\x1b[2J\n# \u202e'
+_ticks = itertools.count()
+
+
+def speedup(value, margin=0.01):
+    return Speedup(value, value * (1 - margin), value * (1 + margin))
+
+
+def record(solution="a", train=2.0, eval=None, *, margin=0.01, verdict=Verdict.CORRECT, problem="p", **fields):
+    """Timed at one shape, where eager takes 800 us, torch.compile 400 and the floor is 100. Each is newer."""
+    values = {} if train is None else {"train": train, "eval": eval or train}
+    clock = "events" if fields.get("device", "cuda") == "cuda" else "host"
+    timings = tuple(
+        Timing(
+            mode, "32x256x4096", clock, (800 / value,) * 5, (800.0,) * 5, speedup(value, margin), 800 / value + 10,
+            830.0, (400.0,) * 5, speedup(value / 2, margin), 100.0,
+        )
+        for mode, value in values.items()
+    )  # fmt: skip
+    defaults = {
+        "speedups": {timing.mode: timing.speedup for timing in timings},
+        "speedups_vs_compile": {timing.mode: timing.speedup_vs_compile for timing in timings},
+        "timings": timings,
+        "device": "cuda",
+        "card": "Card A",
+        "problem_hash": "version1",
+        "solution_hash": "text1",
+        "seed": 7,
+        "created": (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=next(_ticks))).isoformat(),
+    }
+    return Record(problem=problem, solution=solution, verdict=verdict, **defaults | fields)
