@@ -1,0 +1,196 @@
+"""The build cache: folders named by a hash of whatever made them.
+
+An entry is written as a draft and renamed into place, so it is whole or absent. Every lock is an `flock`, which the
+kernel drops when its holder dies. A folder in use carries a shared lock, and neither eviction nor the sweep of
+abandoned drafts touches it.
+"""
+
+import fcntl
+import hashlib
+import io
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import tarfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from harness.errors import HarnessError, UsageError
+from harness.paths import cache_dir
+
+DEFAULT_GIB = 10.0
+_SHRINK_TO = 0.8  # of the limit, so that a full cache is not scanned on every build
+_KEY = re.compile(r"[0-9a-f]{32}")
+_FILE = re.compile(r"\w[\w.+-]*")
+
+
+def key_of(*parts: object) -> str:
+    """The key for anything made of strings, numbers, lists and dicts."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
+    """The entry's folder, safe from eviction until `held` closes. If it is absent, one process calls `make` to fill it.
+
+    When `make` raises, nothing is stored.
+    """
+    entry = _folder("entries") / key
+    if _hold(entry, held):
+        return entry
+    limit_bytes = _limit_bytes()
+    try:
+        for name in ("entries", "drafts", "locks"):
+            _folder(name).mkdir(parents=True, exist_ok=True)
+        with _exclusive(lock := _folder("locks") / key):
+            try:
+                while not _hold(entry, held):
+                    _fill(entry, make, held, limit_bytes)
+            finally:
+                lock.unlink(missing_ok=True)  # at worst two processes now make the same entry, and one is dropped
+    except OSError as error:
+        raise HarnessError(
+            f"Cannot write to the build cache in {cache_dir()}: {error.strerror or error}. "
+            "Free some space or set HARNESS_CACHE_DIR, then run again."
+        ) from error
+    return entry
+
+
+def discard(key: str) -> None:
+    """Remove an entry that turned out to be damaged."""
+    _remove(_folder("entries") / key)
+
+
+def export_entries(keys: Sequence[str]) -> bytes:
+    """These builds as one blob for `import_entries` on another machine. A key not in the cache is left out."""
+    blob = io.BytesIO()
+    with ExitStack() as held, tarfile.open(fileobj=blob, mode="w:gz", compresslevel=1) as archive:
+        for key in dict.fromkeys(keys):
+            if _KEY.fullmatch(key) and _hold(entry := _folder("entries") / key, held):
+                for file in sorted(entry.iterdir()):
+                    archive.add(file, f"{key}/{file.name}")
+    return blob.getvalue()
+
+
+def import_entries(blob: bytes) -> None:
+    """Add the builds in a blob from `export_entries` to this machine's cache."""
+    entries: dict[str, dict[str, bytes]] = {}
+    try:
+        with tarfile.open(fileobj=io.BytesIO(blob), mode="r:gz") as archive:
+            for member in archive:
+                key, _, name = member.name.partition("/")
+                content = archive.extractfile(member) if member.isfile() else None
+                if content is None or not _KEY.fullmatch(key) or not _FILE.fullmatch(name):
+                    raise tarfile.TarError(f"unexpected member {member.name!r}")
+                entries.setdefault(key, {})[name] = content.read()
+    except (tarfile.TarError, EOFError, OSError) as error:
+        raise HarnessError(f"Cannot import builds: the data is not a whole export ({error}).") from error
+    with ExitStack() as held:
+        for key, files in entries.items():
+            obtain(key, partial(_write_files, files), held)
+
+
+def _write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
+def _folder(name: str) -> Path:
+    return cache_dir() / "builds" / name
+
+
+def _limit_bytes() -> float:
+    text = os.environ.get("HARNESS_CACHE_GIB") or str(DEFAULT_GIB)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text) * 2**30
+    raise UsageError(f"HARNESS_CACHE_GIB is {text!r}. Set it to a positive number of GiB, such as 10.")
+
+
+@contextmanager
+def _exclusive(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _hold(folder: Path, held: ExitStack) -> bool:
+    """Mark a folder as in use, and as just used. False if it is not there."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except PermissionError as error:
+        raise HarnessError(f"Cannot read {folder}: {error.strerror}. Set HARNESS_CACHE_DIR.") from error
+    held.callback(os.close, descriptor)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    with suppress(OSError):  # a read-only cache still serves hits
+        os.utime(descriptor)
+    return folder.exists()
+
+
+def _fill(entry: Path, make: Callable[[Path], None], held: ExitStack, limit_bytes: float) -> None:
+    draft = _folder("drafts") / secrets.token_hex(8)
+    with _exclusive(_folder("size")):
+        for other in _folder("drafts").iterdir():
+            _remove_if_idle(other)
+        draft.mkdir()
+        _hold(draft, held)
+    try:
+        make(draft)
+        with _exclusive(_folder("size")) as ledger:
+            _account(ledger, _size_bytes(draft), limit_bytes)
+            if not entry.exists():
+                draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _account(ledger: int, added_bytes: int, limit_bytes: float) -> None:
+    """Add to the running total. Past the limit, recount and evict the least recently used entries."""
+    recorded = os.pread(ledger, 32, 0).strip()
+    total_bytes = int(recorded) + added_bytes if recorded.isdigit() else math.inf
+    if total_bytes > limit_bytes:
+        entries = []
+        for entry in _folder("entries").iterdir():
+            with suppress(FileNotFoundError):
+                entries.append((entry.stat().st_mtime_ns, _size_bytes(entry), entry))
+        total_bytes = added_bytes + sum(size_bytes for _, size_bytes, _ in entries)
+        goal_bytes = limit_bytes * (_SHRINK_TO if total_bytes > limit_bytes else 1)
+        for _, size_bytes, entry in sorted(entries):
+            if total_bytes > goal_bytes and _remove_if_idle(entry):
+                total_bytes -= size_bytes
+    os.pwrite(ledger, f"{total_bytes:<32}".encode(), 0)
+
+
+def _size_bytes(folder: Path) -> int:
+    return sum(file.lstat().st_size for file in folder.rglob("*"))
+
+
+def _remove_if_idle(folder: Path) -> bool:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    else:
+        _remove(folder)
+        return True
+    finally:
+        os.close(descriptor)
+
+
+def _remove(folder: Path) -> None:
+    """Rename first, so that a kill midway leaves an abandoned draft and not half an entry."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(_folder("drafts") / secrets.token_hex(8)), ignore_errors=True)

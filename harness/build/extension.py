@@ -1,0 +1,82 @@
+"""A recipe's built extension: from the cache, or built and put there. A failure to compile is stored too."""
+
+import ctypes.util
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+from harness.build import cache, diagnostics, routes, toolchain
+from harness.build.objects import Compiler, Object
+from harness.build.outcome import Build, KernelResources, NeedsGpu
+from harness.build.recipe import Recipe
+from harness.build.runner import Rejected, Runner
+from harness.errors import HarnessError
+
+_RECORD = "build.json"
+
+
+def obtain(recipe: Recipe, timeout_s: float, held: ExitStack) -> tuple[Build, Path]:
+    """The build and the folder with its library, which stays until `held` closes. Raises `Rejected`."""
+    cached = True
+
+    def make(folder: Path) -> None:
+        nonlocal cached
+        cached = False
+        (folder / _RECORD).write_text(json.dumps(_build(recipe, timeout_s, folder)))
+
+    for _ in range(2):
+        folder = cache.obtain(recipe.key, make, held)
+        try:
+            record = json.loads((folder / _RECORD).read_text())
+            if "rejected" in record:
+                raise Rejected(record["rejected"])
+            if (folder / f"{recipe.name}.so").stat().st_size == record["size_bytes"]:
+                kernels = tuple(KernelResources(**kernel) for kernel in record["kernels"])
+                times = record["cpu_s"], record["wall_s"]
+                return Build(recipe.name, recipe.key, record["method"], recipe.cuda, cached, *times, kernels), folder
+        except (OSError, ValueError):
+            pass
+        cache.discard(recipe.key)  # damaged, as by a power cut
+    raise HarnessError(f"The build cache does not keep what is written to {folder}. Set HARNESS_CACHE_DIR.")
+
+
+def has_driver() -> bool:
+    """Whether NVIDIA's driver library is installed. It is not loaded."""
+    return ctypes.util.find_library("cuda") is not None
+
+
+def _build(recipe: Recipe, timeout_s: float, folder: Path) -> dict[str, object]:
+    runner = Runner(timeout_s)
+    with ExitStack() as held:
+        compiler = Compiler(runner, held)
+        try:
+            objects = routes.stock(recipe, compiler) if recipe.stock else routes.fastest(recipe, compiler)
+            try:
+                _link(recipe, objects, runner, folder)
+            except Rejected as rejection:
+                if "cannot find -l" in str(rejection) or all(item.method in ("plain", "stock") for item in objects):
+                    raise
+                objects = routes.stock(recipe, compiler)
+                _link(recipe, objects, runner, folder)
+        except Rejected as rejection:
+            return {"rejected": str(rejection)}
+    return {
+        "method": max((item.method for item in objects), key=routes.METHODS.index),
+        "cpu_s": runner.cpu_s,
+        "wall_s": runner.wall_s,
+        "size_bytes": (folder / f"{recipe.name}.so").stat().st_size,
+        "kernels": [asdict(kernel) for kernel in diagnostics.kernels("\n".join(item.log for item in objects))],
+    }
+
+
+def _link(recipe: Recipe, objects: list[Object], runner: Runner, folder: Path) -> None:
+    if recipe.cuda and not (toolchain.torch_root() / "lib" / "libtorch_cuda.so").exists():
+        raise NeedsGpu("It compiles, but this build of PyTorch has no CUDA libraries to link it with.")
+    command = [*toolchain.cxx(), *(str(item.path) for item in objects), *recipe.link_flags, "-o", f"{recipe.name}.so"]
+    try:
+        runner.run(command, folder)
+    except Rejected as rejection:
+        if diagnostics.missing_libraries(str(rejection)) == {"cuda"} and not has_driver():
+            raise NeedsGpu("It compiles, but linking it needs the NVIDIA driver (libcuda).") from None
+        raise

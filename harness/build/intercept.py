@@ -1,0 +1,238 @@
+"""Replaces torch's `load_inline` and `load` with cached versions of the same signature and behaviour.
+
+torch's own functions still assemble the sources and choose the flags. Only compiling and linking are taken over.
+"""
+
+import functools
+import inspect
+import os
+import re
+import shlex
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import cpp_extension
+
+from harness.build import diagnostics, extension, toolchain
+from harness.build.locate import SourceMap
+from harness.build.outcome import Build, CompileError, NeedsGpu
+from harness.build.recipe import Recipe, Unit, local_headers
+from harness.build.runner import Rejected
+from harness.errors import HarnessError
+
+_ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
+_STOCK: dict[str, Callable[..., Any]] = {"load_inline": cpp_extension.load_inline, "load": cpp_extension.load}
+_JIT_COMPILE = inspect.signature(cpp_extension._jit_compile)
+_one_at_a_time = threading.RLock()  # reading a recipe patches torch's module
+_keys_by_name: dict[str, list[str]] = {}
+
+
+@dataclass(frozen=True)
+class _Settings:
+    source_map: SourceMap
+    arch: str
+    inherited_arch_list: str | None
+    stock: bool
+    lineinfo: bool
+    timeout_s: float
+
+
+def install(
+    *,
+    source: str,
+    filename: str,
+    arch: str,
+    stock: bool,
+    lineinfo: bool,
+    timeout_s: float,
+    on_start: Callable[[], None],
+    on_end: Callable[[Build | None], None],
+) -> None:
+    """Route this process's builds through the cache. CUDA is never initialised.
+
+    `source` and `filename` are the user's Python file, where errors are located. `on_start` and `on_end` bracket every
+    call; `on_end` gets None when nothing was built.
+    """
+    settings = _Settings(SourceMap(source, filename), arch, os.environ.get(_ARCH_LIST), stock, lineinfo, timeout_s)
+
+    def cached(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _one_at_a_time:
+                built: list[Build] = []
+                on_start()
+                try:
+                    return _build_and_load(function, args, kwargs, settings, built.append)
+                finally:
+                    on_end(built[0] if built else None)
+
+        return call
+
+    for name, function in _STOCK.items():
+        setattr(cpp_extension, name, cached(function))
+
+
+def _build_and_load(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    settings: _Settings,
+    report: Callable[[Build], None],
+) -> Any:
+    inline = function is _STOCK["load_inline"]
+    try:
+        call = inspect.signature(function).bind(*args, **kwargs).arguments
+    except TypeError:
+        return function(*args, **kwargs)  # raises in Python's usual words
+    if call.get("is_standalone") or call.get("with_sycl") or call.get("sycl_sources"):
+        with _arch_list(settings):
+            return function(*args, **kwargs)
+
+    request, sources = _read_request(function, call, inline)
+    recipe = _recipe(request["name"], request, sources, settings, inline)
+    # pybind11 remembers modules by name, so a second extension of one name gets a suffix, as it does in torch.
+    keys = _keys_by_name.setdefault(recipe.name, [])
+    key = recipe.key
+    if version := keys.index(key) if key in keys else len(keys):
+        recipe = _recipe(f"{recipe.name}_v{version}", request, sources, settings, inline)
+
+    def failure(log: str) -> CompileError:
+        units = {unit.name: unit.text for unit in recipe.units} if inline else {}
+        return CompileError(diagnostics.summarise(log, units, settings.source_map), log)
+
+    with ExitStack() as held:
+        try:
+            build, folder = extension.obtain(recipe, settings.timeout_s, held)
+        except Rejected as rejection:
+            raise failure(str(rejection)) from None
+        report(build)
+        if key not in keys:
+            keys.append(key)
+        try:
+            return cpp_extension._import_module_from_library(recipe.name, str(folder), request["is_python_module"])
+        except (ImportError, OSError) as error:
+            message = str(error.__cause__ or error)
+            if re.search(r"libcuda\.so|undefined symbol: cu[A-Z]", message) and not extension.has_driver():
+                raise NeedsGpu("It compiles, but loading it needs the NVIDIA driver (libcuda).") from error
+            if "undefined symbol" in message or "does not define module export function" in message:
+                raise failure(diagnostics.demangle(message)) from None
+            raise
+
+
+def _read_request(
+    function: Callable[..., Any], call: dict[str, Any], inline: bool
+) -> tuple[dict[str, Any], list[tuple[Path, str, Path | None]]]:
+    """Run torch's function up to where it would compile: its arguments, and each source's path, text and folder."""
+
+    def arguments(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return _JIT_COMPILE.bind(*args, **kwargs).arguments
+
+    written: dict[str, str] = {}
+    chosen = Path(call["build_directory"]).absolute() if call.get("build_directory") else None
+    call = {**call, "build_directory": os.devnull, **({"use_pch": False} if inline else {})}
+    with _patched(
+        _jit_compile=arguments, _maybe_write=written.__setitem__, remove_extension_h_precompiler_headers=lambda: None
+    ):
+        request = function(**call)
+    if inline:
+        return request, [(Path(path), written[path], chosen) for path in request["sources"]]
+    paths = [Path(path).absolute() for path in request["sources"]]
+    try:
+        return request, [(path, path.read_text("utf-8", "surrogateescape"), path.parent) for path in paths]
+    except OSError as error:
+        raise CompileError(f"error: cannot read {error.filename}: {error.strerror}", str(error)) from None
+
+
+def _recipe(
+    name: str, request: dict[str, Any], sources: list[tuple[Path, str, Path | None]], settings: _Settings, inline: bool
+) -> Recipe:
+    if not re.fullmatch(r"\w+", str(name)):
+        problem = f"error: the extension's name {name!r} may hold only letters, digits and underscores"
+        raise CompileError(f"{settings.source_map.label}: {problem}", problem)
+    cuda = request["with_cuda"]
+    if cuda is None:
+        cuda = any(cpp_extension._is_cuda_file(str(path)) for path, _, _ in sources)
+    toolchain.require(cuda=cuda)
+    cxx_flags, nvcc_flags, link_flags = _stock_flags(name, request, cuda, settings)
+    units = []
+    for path, text, folder in sources:
+        is_cuda = bool(cuda and cpp_extension._is_cuda_file(str(path)))
+        flags = nvcc_flags if is_cuda else cxx_flags
+        headers = local_headers(text, folder, flags)
+        if headers and folder:  # the source is compiled in the cache, away from its neighbours
+            flags = (f"-I{folder}", *flags)
+        compiler = (f"{toolchain.cuda_home()}/bin/nvcc",) if is_cuda else toolchain.cxx()
+        unit = Unit(path.name, text, is_cuda, compiler, flags, headers)
+        if is_cuda and settings.lineinfo:
+            origins = [(str(path), number + 1) for number in range(text.count("\n") + 1)]
+            if inline:
+                origins = [(settings.source_map.filename, line) for line in settings.source_map.lines(text)]
+            unit = replace(unit, flags=(*flags, "-lineinfo"), origins=tuple(origins))
+        units.append(unit)
+    return Recipe(name, tuple(units), link_flags, bool(cuda), settings.stock)
+
+
+def _stock_flags(name: str, request: dict[str, Any], cuda: bool, settings: _Settings) -> list[tuple[str, ...]]:
+    """The flags that torch would write into its ninja file: for C++, for nvcc and for the link."""
+    extras = ("extra_cflags", "extra_cuda_cflags", "extra_sycl_cflags", "extra_include_paths")
+    ninja: dict[str, Any] = {}
+    home = toolchain.cuda_home()
+    with _patched(_write_ninja_file=ninja.update, CUDA_HOME=home and str(home)), _arch_list(settings):
+        link_flags = cpp_extension._prepare_ldflags(list(request["extra_ldflags"] or []), cuda, False, False, False)
+        cpp_extension._write_ninja_file_to_build_library(
+            path=os.devnull,
+            name=name,
+            sources=request["sources"],
+            extra_ldflags=link_flags,
+            with_cuda=cuda,
+            with_sycl=False,
+            is_standalone=False,
+            **{extra: request[extra] or [] for extra in extras},
+        )
+    # torch leaves its own -L folders unquoted.
+    ninja["ldflags"] = [
+        shlex.quote(flag) if flag.startswith("-L") and os.path.isdir(flag[2:]) else flag for flag in ninja["ldflags"]
+    ]
+    try:
+        cxx, nvcc, link = (shlex.split(" ".join(ninja[kind] or [])) for kind in ("cflags", "cuda_cflags", "ldflags"))
+    except ValueError as error:
+        problem = f"error: cannot read the compiler flags: {error}"
+        raise CompileError(f"{settings.source_map.label}: {problem}", problem) from None
+    # nvcc would ask the card, which a build must not need.
+    target = "sm_" + settings.arch.replace(".", "")
+    nvcc = shlex.split(re.sub(r"(-arch|--gpu-architecture)[= ]native\b", rf"\1={target}", shlex.join(nvcc)))
+    if cuda and torch.version.cuda is None:  # a CPU-only torch ships its CUDA headers without their generated part
+        cxx, nvcc = ([*flags, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"] for flags in (cxx, nvcc))
+    return [tuple(cxx), tuple(nvcc), tuple(link)]
+
+
+@contextmanager
+def _arch_list(settings: _Settings) -> Iterator[None]:
+    """Target what torch would pick with the card in view, unless the solution itself has named architectures."""
+    before = os.environ.get(_ARCH_LIST)
+    if before in (settings.inherited_arch_list, None, "", "native"):
+        os.environ[_ARCH_LIST] = f"{settings.arch}+PTX"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_ARCH_LIST]
+        else:
+            os.environ[_ARCH_LIST] = before
+
+
+@contextmanager
+def _patched(**replacements: object) -> Iterator[None]:
+    if missing := [name for name in replacements if not hasattr(cpp_extension, name)]:
+        raise HarnessError(f"torch {torch.__version__} is not supported: its cpp_extension has no {missing[0]}.")
+    originals = {name: getattr(cpp_extension, name) for name in replacements}
+    vars(cpp_extension).update(replacements)
+    try:
+        yield
+    finally:
+        vars(cpp_extension).update(originals)

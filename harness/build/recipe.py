@@ -1,0 +1,142 @@
+"""What stock torch would compile, and with which flags. Everything that decides a build's key is here."""
+
+import functools
+import hashlib
+import itertools
+import os
+import platform
+import re
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.build import toolchain
+from harness.build.cache import key_of
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w+))', re.MULTILINE)
+_HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".cuh", ".inl", ".inc"}
+_PATH_FLAGS = ("-I", "-isystem", "-iquote", "--include-path")
+_FORCED_INCLUDES = ("-include", "--pre-include")
+SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file and the command that stock torch compiles it with."""
+
+    name: str
+    text: str
+    cuda: bool
+    compiler: tuple[str, ...]
+    flags: tuple[str, ...]
+    local_headers: str  # a digest of the user's own headers that it includes; empty if none
+    origins: tuple[tuple[str, int], ...] = ()  # for line info: the file and line that each line came from
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One extension."""
+
+    name: str
+    units: tuple[Unit, ...]
+    link_flags: tuple[str, ...]
+    cuda: bool
+    stock: bool
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Names no path, so that it is the same in every checkout and on every node with the same software."""
+        units = [
+            (unit.name, unit.text, unit.cuda, portable(unit.flags), unit.local_headers, unit.origins)
+            for unit in self.units
+        ]
+        link = (portable(self.link_flags), [_digest(file) for file in _linked_files(self.link_flags)])
+        return key_of("extension", self.name, units, link, self.stock, software(cuda=self.cuda), _own_code())
+
+
+def software(*, cuda: bool) -> list[object]:
+    """The versions and settings, outside a command line, that a compiler's output depends on."""
+    versions = toolchain.versions()
+    return [
+        versions.get("c++"),
+        versions.get("nvcc") if cuda else None,
+        _digest(toolchain.torch_root() / "version.py"),
+        sysconfig.get_config_var("SOABI"),
+        platform.libc_ver(),
+        toolchain.cxx()[1:],
+        [os.environ.get(name) for name in (*SEARCH_VARIABLES, *(NVCC_VARIABLES if cuda else ()))],
+    ]
+
+
+def portable(flags: Sequence[str]) -> list[str]:
+    """The flags with this machine's folders left out, and `native` spelt as this machine's CPU."""
+    kept = []
+    for previous, flag in zip(["", *flags], flags, strict=False):
+        if previous in _PATH_FLAGS + _FORCED_INCLUDES or flag.startswith(("-I", "-L")) or os.path.isabs(flag):
+            kept.append(flag[:2] if flag.startswith("-") else "<path>")
+        else:
+            kept.append(flag + _cpu_features() if "=native" in flag else flag)
+    return kept
+
+
+def local_headers(text: str, folder: Path | None, flags: Sequence[str]) -> str:
+    """A digest of the headers that `text` reaches in the user's own folders, or nothing if it reaches none."""
+    stock_roots = [toolchain.torch_root(), toolchain.python_include(), toolchain.cuda_home()]
+    folders = [
+        path for path in _search_path(flags) if not any(root and path.is_relative_to(root) for root in stock_roots)
+    ]
+    forced = "".join(f'#include "{flag}"\n' for before, flag in itertools.pairwise(flags) if before in _FORCED_INCLUDES)
+    seen: dict[Path, tuple[str, str]] = {}
+    pending = [(forced + text, folder)]
+    while pending:
+        text, folder = pending.pop()
+        for name, file in _included(text, [folder, *folders] if folder else folders):
+            if file not in seen:
+                content = file.read_bytes()
+                seen[file] = (Path(name).name, hashlib.sha256(content).hexdigest())
+                pending.append((content.decode(errors="replace"), file.parent))
+    return key_of(list(seen.values())) if seen else ""
+
+
+def _included(text: str, folders: list[Path]) -> Iterator[tuple[str, Path]]:
+    for name, macro in _INCLUDE.findall(text):
+        if macro:  # `#include SOME_MACRO` could be any header
+            files = [file for root in folders for file in sorted(root.rglob("*")) if file.suffix in _HEADER_SUFFIXES]
+        else:
+            files = [Path(name)] if os.path.isabs(name) else [root / name for root in folders]
+        yield from ((name or file.name, file.resolve()) for file in files if os.path.isfile(file))
+
+
+def _search_path(flags: Sequence[str]) -> Iterator[Path]:
+    for previous, flag in zip(["", *flags], flags, strict=False):
+        if previous in _PATH_FLAGS:
+            yield Path(flag)
+        elif joined := re.fullmatch(r"(?:-I|-isystem=?|-iquote|--include-path=)(.+)", flag):
+            yield Path(joined[1])
+
+
+def _linked_files(flags: Sequence[str]) -> list[Path]:
+    """The user's objects and static libraries, whose code ends up inside the extension."""
+    folders = [Path(flag[2:]) for flag in flags if flag.startswith("-L")]
+    files = [Path(flag) for flag in flags if os.path.isabs(flag)]
+    files += [folder / f"lib{flag[2:]}.a" for flag in flags if flag.startswith("-l") for folder in folders]
+    return [file for file in files if file.is_file()]
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+@functools.cache
+def _cpu_features() -> str:
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return key_of(found[1] if found else platform.processor())
+
+
+@functools.cache
+def _own_code() -> str:
+    """A change to how builds are made invalidates them."""
+    here = Path(__file__).parent
+    return key_of([_digest(file) for file in sorted([*here.glob("*.py"), *here.glob("native/*")])])

@@ -1,0 +1,150 @@
+"""Runs the compilers of one build: niced, within a time limit, and with their CPU time counted."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from harness.build.outcome import BuildTimeout
+from harness.errors import HarnessError
+
+T = TypeVar("T")
+
+_NICENESS = 10
+_MIN_FREE_BYTES = 16 * 2**20
+_KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXFSZ)
+# Compilers indent the source lines that they quote, and those may say anything.
+_MACHINE_FAULT = re.compile(
+    r"^(?!\s|.*(?:#error|static.assert|warning)).*(?:No space left on device|Disk quota exceeded|Cannot allocate memory"
+    r"|memory exhausted|[Oo]ut of memory|Memory allocation failure|(?:Killed|Terminated) signal terminated"
+    r"|(?:due to|with) signal (?:9|15)\b|File size limit exceeded|Resource temporarily unavailable).*|^Killed$",
+    re.MULTILINE,
+)
+
+
+class Rejected(Exception):
+    """A compiler refused its input. The message is its output."""
+
+
+class Runner:
+    """Safe to use from several threads."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.cpu_s = 0.0
+        self._timeout_s = timeout_s
+        self._started_s = time.monotonic()
+        self._running: set[int] = set()
+        self._stopped = False
+        self._lock = threading.Lock()
+
+    @property
+    def wall_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the one-time set-up out of this build's time and its limit."""
+        before_s = time.monotonic()
+        try:
+            yield
+        finally:
+            self._started_s += time.monotonic() - before_s
+
+    def run(self, command: Sequence[str], folder: Path) -> str:
+        """The command's output. Raises `Rejected` if it fails through no fault of the machine."""
+        with self._lock:
+            if self._stopped or self.wall_s >= self._timeout_s:
+                raise self._timeout(command, "")
+            process = subprocess.Popen(
+                ["nice", "-n", str(_NICENESS), *command] if shutil.which("nice") else command,
+                cwd=folder,
+                env={**os.environ, "LC_ALL": "C", "TMPDIR": str(folder)},  # a killed compiler's litter goes with it
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            self._running.add(process.pid)
+        alarm = threading.Timer(min(self._timeout_s - self.wall_s, threading.TIMEOUT_MAX), self.stop)
+        alarm.daemon = True
+        try:
+            alarm.start()
+            assert process.stdout is not None
+            with process.stdout:
+                output = process.stdout.read().decode(errors="replace")
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            alarm.cancel()
+            with self._lock:
+                self._running.discard(process.pid)
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+        with self._lock:
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+        if process.returncode == 0:
+            return output
+        if self._stopped:
+            raise self._timeout(command, output)
+        if fault := _machine_fault(process.returncode, output, folder):
+            raise HarnessError(
+                f"{Path(command[0]).name} failed through no fault of the solution ({fault}). "
+                f"Free some memory, or some space under {folder.parents[1]}, then run again."
+            )
+        raise Rejected(f"$ {shlex.join(command)}\n{output}")
+
+    def together(self, *jobs: Callable[[], T]) -> list[T]:
+        """Run jobs at the same time. When all have ended, the failure of the first in order is raised."""
+        with ThreadPoolExecutor(max(1, min(len(jobs), len(os.sched_getaffinity(0)) + 1))) as pool:
+            futures = [pool.submit(job) for job in jobs]
+            try:
+                errors = [error for future in futures if (error := future.exception())]
+            except BaseException:
+                self.stop()
+                raise
+        if errors:  # a fault of the machine outranks a rejection, which would be cached
+            raise next((error for error in errors if isinstance(error, HarnessError)), errors[0])
+        return [future.result() for future in futures]
+
+    def stop(self) -> None:
+        """Kill the running compilers and start no more."""
+        with self._lock:
+            self._stopped = True
+            for pid in self._running:
+                _kill_tree(pid)
+
+    def _timeout(self, command: Sequence[str], output: str) -> BuildTimeout:
+        summary = f"error: the build did not finish in {self._timeout_s:g} s"
+        return BuildTimeout(summary, f"$ {shlex.join(command)}\n{output}\n{summary}\n")
+
+
+def _kill_tree(pid: int) -> None:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        process.suspend()  # so that it starts no child after the listing
+        for child in process.children():
+            _kill_tree(child.pid)
+        process.kill()
+
+
+def _machine_fault(returncode: int, output: str, folder: Path) -> str | None:
+    if found := _MACHINE_FAULT.search(output):
+        return found[0].strip()
+    if -returncode in _KILLS or returncode - 128 in _KILLS:
+        return "it was killed, perhaps for want of memory"
+    if returncode in (126, 127):
+        return output.strip() or "it could not be started"
+    if shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
+        return "the disk is full"
+    return None
