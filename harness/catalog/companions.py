@@ -1,0 +1,55 @@
+"""The files beside a source that it may import or compile. Editing one makes its stored result stale."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from harness.job import digest
+
+_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inc", ".inl", ".ptx")
+_IMPORTED = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
+_IN_A_PATH = re.compile(r"""["'/]([\w.-]+)(?=["'/])""")
+_ENTRIES_PER_SUBFOLDER = 2_000
+
+
+class Companions:
+    """Every `_*.py` and C++ or CUDA file of a folder, and the modules and subfolders that a text names."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            names = [name for name in os.listdir(folder) if not name.startswith(".")]
+        except OSError:
+            names = []
+        shared = {n for n in names if n.endswith(_COMPILED) or (n.startswith("_") and n.endswith(".py"))}
+        self._shared = self._digest_of(folder / name for name in shared)
+        self._others = set(names) - shared
+        self._named: dict[str, str] = {}
+
+    def digest(self, text: str) -> str:
+        """Empty where there are none."""
+        modules = _IMPORTED.findall(text)
+        folders = {name for name in (*modules, *_IN_A_PATH.findall(text)) if not name.endswith(".py")}
+        named = sorted(self._others & (folders | {f"{module}.py" for module in modules}))
+        for name in named:
+            if name not in self._named:
+                path = self._folder / name
+                found = [path, *islice(path.rglob("*"), _ENTRIES_PER_SUBFOLDER)] if os.path.isdir(path) else [path]
+                self._named[name] = self._digest_of(file for file in found if file.suffix in (".py", *_COMPILED))
+        whole = self._shared + "".join(self._named[name] for name in named)
+        return digest(whole) if whole else ""
+
+    def _digest_of(self, paths: Iterable[Path]) -> str:
+        parts = [f"{path.relative_to(self._folder)}:{_content(path)}" for path in sorted(paths) if os.path.isfile(path)]
+        return digest("\n".join(parts)) if parts else ""
+
+
+def _content(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return "unreadable"
