@@ -1,0 +1,1 @@
+"""What users of KernelBench and PopcornBench rely on: their API, their result files and their imports."""
