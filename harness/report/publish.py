@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.paths import write_atomically
-from harness.report import markdown, spreadsheet
+from harness.report import markdown, spreadsheet, webpage
 from harness.results.ranking import boards
 from harness.results.record import Record
 
@@ -14,3 +14,4 @@ def publish(folder: Path, records: Sequence[Record]) -> None:
     ranked = boards(records)
     write_atomically(folder / "results.csv", spreadsheet.render(records))
     write_atomically(folder / "leaderboard.md", markdown.render(ranked))
+    write_atomically(folder / "leaderboard.html", webpage.render(ranked))

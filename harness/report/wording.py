@@ -6,8 +6,8 @@ from harness.results.ranking import Entry
 from harness.results.record import Speedup
 from harness.settings import Settings
 
-# Control characters, the marks that reorder or break a line, and halves of surrogate pairs.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters, the marks that reorder or break a line, and code points that are no characters.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _LINE_BREAK = re.compile(r"[\n\t]\s*")
 
 

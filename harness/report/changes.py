@@ -1,0 +1,54 @@
+"""Changes between results, for the terminal and for `--json`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from rich.text import Text
+
+from harness.report import wording
+from harness.report.as_json import record_summary
+from harness.report.screen import Screen, table
+from harness.results.change import Change, Outcome
+
+_MOST_ROWS = 200
+
+
+def summary(change: Change) -> dict[str, Any]:
+    return {
+        "outcome": change.outcome,
+        "reason": change.reason,
+        "ratio": change.ratio,
+        "ratios": change.ratios,
+        "before": change.before and record_summary(change.before),
+        "after": change.after and record_summary(change.after),
+    }
+
+
+def sentence(change: Change) -> Text:
+    """`faster: 1.20x ±0.5% the speed (train 1.30x ±0.5%, eval 1.10x ±0.5%)`"""
+    modes = ", ".join(f"{mode} {wording.with_margin(ratio)}" for mode, ratio in change.ratios.items())
+    detail = f"{wording.with_margin(change.ratio)} the speed ({modes})" if change.ratio else change.reason
+    return Text.assemble(_outcome(change.outcome), f": {wording.one_line(detail)}" if detail else "")
+
+
+def show(screen: Screen, changes: Sequence[Change]) -> None:
+    """Regressions first, so that a long list loses only what matters least."""
+    ordered = sorted(changes, key=lambda change: (not change.outcome.regression, change.outcome == Outcome.TOO_CLOSE))
+    rows = [
+        (f"{record.problem}/{record.solution}", _outcome(change.outcome), wording.with_margin(change.ratio))
+        for change in ordered[:_MOST_ROWS]
+        if (record := change.after or change.before)
+    ]
+    screen.draw(table(("solution", "outcome", "speed, after over before"), rows, left=(0, 1)))
+    screen.say()
+    for (outcome, reason), number in Counter((c.outcome, c.reason) for c in ordered).items():
+        screen.say(Text.assemble(f"{number:,} ", _outcome(outcome), f": {wording.one_line(reason)}" if reason else ""))
+    if len(changes) > _MOST_ROWS:
+        screen.say(f"The table shows {_MOST_ROWS} of {len(changes):,}. --json has them all.")
+
+
+def _outcome(outcome: Outcome) -> Text:
+    good = outcome in (Outcome.FASTER, Outcome.BETTER_VERDICT)
+    words = "too close to call" if outcome == Outcome.TOO_CLOSE else outcome.replace("_", " ")
+    return Text(words, "red" if outcome.regression else "green" if good else "")

@@ -1,0 +1,1 @@
+"""A first solution for any problem."""
