@@ -183,7 +183,7 @@ class _Finder:
     def _walk(self, folder: Path, root: Path, depth: int = 0) -> Iterator[_Pair]:
         files, subfolders = listing(folder)
         samples = {file: sample for file in files if (sample := sample_of(file.stem))}
-        for file in sorted(samples, key=lambda file: samples[file].sample_id):
+        for file in sorted(samples, key=samples.__getitem__):
             yield self._sample(file, samples[file], root)
         if others := [file for file in files if file not in samples]:
             problem = self._problem_of(folder)

@@ -37,7 +37,7 @@ def unfenced(text: str) -> str:
     kept = [""] * (chosen[-1].start + len(chosen[-1].lines))
     for block in chosen:
         kept[block.start : block.start + len(block.lines)] = block.lines
-    return "\n".join(kept) + "\n"
+    return "\n".join(kept).rstrip("\n") + "\n"
 
 
 def _program(blocks: list[_Block], text: str) -> list[_Block]:

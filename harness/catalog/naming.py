@@ -18,7 +18,7 @@ class Place:
     id: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Sample:
     """A generated solution: `level_<L>_problem_<P>[_sample_<S>]_kernel.py`."""
 
