@@ -78,7 +78,7 @@ def _profile(record: Record) -> Iterator[str]:
         total_us, foreign_us = busy_us(profile.launches), sum(kernel.total_us for kernel in foreign)
         if foreign_us > _WORTH_SAYING * total_us:
             yield (
-                f"In {profile.mode}, {foreign_us / total_us:.0%} of its GPU time is in PyTorch's or a library's kernels, "
+                f"In {profile.mode}, {foreign_us / total_us:.0%} of its GPU time is in library kernels, "
                 f"the most in {wording.one_line(short_name(foreign[0].name), 60)}."
             )
         shape = nominal.get(profile.mode)

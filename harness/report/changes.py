@@ -1,15 +1,19 @@
 """Changes between results, for the terminal and for `--json`."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from rich.text import Text
 
-from harness.report import wording
+from harness.report import figures, wording
 from harness.report.as_json import record_summary
 from harness.report.screen import Screen, table
+from harness.report.terminal import headline
 from harness.results.change import Change, Outcome
+from harness.results.record import Record, Verdict
+from harness.results.store import Store
 
 _MOST_ROWS = 200
 
@@ -30,6 +34,29 @@ def sentence(change: Change) -> Text:
     modes = ", ".join(f"{mode} {wording.with_margin(ratio)}" for mode, ratio in change.ratios.items())
     detail = f"{wording.with_margin(change.ratio)} the speed ({modes})" if change.ratio else change.reason
     return Text.assemble(_outcome(change.outcome), f": {wording.one_line(detail)}" if detail else "")
+
+
+def show_pair(screen: Screen, change: Change) -> None:
+    for title, record in (("Before  ", change.before), ("After   ", change.after)):
+        if record:
+            screen.say(Text(title) + headline(record))
+        if record and record.reason:
+            screen.say(record.reason, indent=len(title))
+    screen.say(Text("Result  ") + sentence(change))
+
+
+def show_saved(screen: Screen, record: Record, change: Change | None, store: Store) -> None:
+    """A watched file's new result."""
+    screen.say(Text(time.strftime("%H:%M:%S "), "").append(headline(record)))
+    for mode, shape in figures.nominal(record).items():
+        times = f"{wording.duration(shape.time_us)} against eager's {wording.duration(shape.eager_us)}"
+        screen.say(f"{mode}: {times}, at {shape.shape}", indent=2)
+    for remark in filter(None, (record.reason, *(f"Caution: {caution.advice}" for caution in record.cautions))):
+        screen.say(remark, indent=2)
+    if record.log and record.verdict != Verdict.CORRECT:
+        screen.verbatim(f"Log: {store.log_path(record)}", "dim", indent=2)
+    if change and change.outcome.conclusive:
+        screen.say(Text("Since the last result: ") + sentence(change), indent=2)
 
 
 def show(screen: Screen, changes: Sequence[Change]) -> None:

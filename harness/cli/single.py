@@ -1,0 +1,39 @@
+"""What the commands about one solution share: finding it, and writing a command line that finds it again."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.cli import options
+from harness.errors import UsageError
+from harness.job import Job
+
+
+def job_at(args: argparse.Namespace, file: Path) -> Job:
+    """A problem's file stands for its paired solution."""
+    if file.is_dir():
+        raise UsageError(f"{file} is a folder. Give one solution's file.")
+    for job in options.jobs_from(args, [file]):
+        if os.path.realpath(job.solution.path) == os.path.realpath(file.expanduser()):
+            return job
+    raise UsageError(f"{file} is a problem with no ModelNew of its own. Give one of its solutions.")
+
+
+def shown(path: Path) -> str:
+    """Relative to the working directory, where it is inside it."""
+    whole = Path(os.path.abspath(path.expanduser()))
+    text = str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
+    return f"./{text}" if text.startswith("-") else text
+
+
+def run_command(args: argparse.Namespace, file: Path, flags: Sequence[str] = ()) -> str:
+    """The command that judges `file`, with the folders that this call was given."""
+    defaults = argparse.ArgumentParser()
+    options.add_folders(defaults)
+    words = [shown(file)]
+    for name in ("problems", "solutions", "results"):
+        if getattr(args, name) != defaults.get_default(name):
+            words += [f"--{name}", shown(getattr(args, name))]
+    return f"{options.program()} {shlex.join([*words, *flags])}"
