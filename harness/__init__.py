@@ -1,0 +1,31 @@
+"""Checks and times GPU kernels against a PyTorch reference. docs/scaling.md describes this API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.errors import HarnessError, UsageError
+    from harness.kernelbench.api import eval_kernel_against_ref
+    from harness.results.record import Record, Verdict
+    from harness.schedule.evaluator import Evaluator
+    from harness.settings import Settings
+
+__version__ = "0.1.0"
+__all__ = ["Evaluator", "HarnessError", "Record", "Settings", "UsageError", "Verdict", "eval_kernel_against_ref"]
+
+_HOMES = {
+    "Evaluator": "schedule.evaluator",
+    "HarnessError": "errors",
+    "Record": "results.record",
+    "Settings": "settings",
+    "UsageError": "errors",
+    "Verdict": "results.record",
+    "eval_kernel_against_ref": "kernelbench.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that `--help` answers at once."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(import_module(f"harness.{_HOMES[name]}"), name)

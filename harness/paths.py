@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import sys
+from importlib import util
 from pathlib import Path
 
 from harness.errors import HarnessError
@@ -39,3 +41,12 @@ def write_atomically(path: Path, text: str) -> None:
             f"Cannot write {path}: {error.strerror}. Free some space or choose another folder, then run again; "
             "finished results are kept."
         ) from error
+
+
+def bytecode_dir() -> Path | None:
+    """A place for .pyc files where torch was installed without them, which makes every start several times slower."""
+    spec = util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    installed = Path(spec.origin).parent / "__pycache__" / f"__init__.{sys.implementation.cache_tag}.pyc"
+    return None if installed.exists() else cache_dir() / "bytecode"

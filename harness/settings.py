@@ -1,6 +1,7 @@
 """Everything a user can choose about an evaluation."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 
 from harness.errors import UsageError
@@ -43,6 +44,17 @@ class Settings:
     @property
     def modes(self) -> tuple[str, ...]:
         return ("train", "eval") if self.mode == "both" else (self.mode,)
+
+    @property
+    def memory_bytes(self) -> int:
+        return (
+            int(self.memory_gib * 2**30)
+            if self.memory_gib
+            else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        )
+
+    def on(self, device: str) -> "Settings":
+        return replace(self, device=device)
 
     def yardstick(self) -> "Settings":
         """The part that must agree before two results are ranked together."""

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 DRAWN, NOMINAL, MINIMUM, TWO = "drawn", "nominal", "minimum", "two"
+TIED = "tied"  # drawn, but once for each nominal value
+SMALL = "small"  # an odd eighth of the nominal size, for tools that slow a kernel a thousandfold
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class _Steering:
     kind: str
     given: Sequence[int]
     chosen: list[int] = field(default_factory=list)
+    tied: dict[int, int] = field(default_factory=dict)
 
 
 _steering: ContextVar[_Steering | None] = ContextVar("steering", default=None)
@@ -31,12 +34,15 @@ def steered(kind: str, given: Sequence[int] = ()) -> Iterator[list[int]]:
 
 def choose(nominal: int, draw: Callable[[], int], *, minimum: int = 1, align: int = 1) -> int:
     """A jittered size: `draw()`, unless the judge wants another."""
+    steering = _steering.get()
 
     def pick(kind: str) -> int:
+        if kind == TIED and steering is not None:
+            return steering.tied.setdefault(nominal, draw())
         if kind == DRAWN:
             return draw()
-        if kind == NOMINAL:
-            return max(nominal // align * align, pick(MINIMUM))
+        if kind in (NOMINAL, SMALL):
+            return max((nominal if kind == NOMINAL else nominal // 8 | 1) // align * align, pick(MINIMUM))
         return -(-max(minimum, 1 if kind == MINIMUM else 2) // align) * align
 
     return _next(pick)

@@ -32,7 +32,12 @@ class Memory:
     """Device bytes that `torch.as_tensor` can view."""
 
     def __init__(self, address: int, size_bytes: int) -> None:
-        self.__cuda_array_interface__ = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        self.__cuda_array_interface__ = {
+            "shape": (size_bytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
 
 
 def allocate_shared(size_bytes: int) -> tuple[Memory, str]:
@@ -94,6 +99,9 @@ class Event:
         else:
             synchronize()
             self.record()
+
+    def has_fired(self) -> bool:
+        return bool(_library().cuEventQuery(self._handle) == 0)
 
     def since_us(self, start: "Event") -> float:
         elapsed_ms = ctypes.c_float()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from filelock import FileLock
+
 from harness.errors import UsageError
 from harness.job import digest
 from harness.paths import slug, write_atomically
@@ -30,6 +32,7 @@ def newest(records: Iterable[Record]) -> list[Record]:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._known: dict[Path, Record] = {}  # files never change, so each is parsed once
 
     def add(self, record: Record) -> None:
         folder = self._folder_of(record.problem, record.solution)
@@ -37,6 +40,7 @@ class Store:
             write_atomically(self.log_path(record), record.log)
         name = f"{time.time_ns():020d}.{slug(record.card)}.json"
         write_atomically(folder / name, json.dumps(to_plain(record), separators=(",", ":")) + "\n")
+        self._known[folder / name] = record
 
     def log_path(self, record: Record) -> Path:
         """A copy of the newest log as plain text. It exists where `record.log` is not empty."""
@@ -50,11 +54,16 @@ class Store:
                 if (card := name.partition(".")[2]) in seen:
                     continue
                 try:
-                    records.append(_read(folder / name))
+                    records.append(self._known.get(folder / name) or _read(folder / name))
+                    self._known[folder / name] = records[-1]
                     seen.add(card)
                 except (OSError, ValueError, RecursionError, UsageError) as error:
                     unreadable.append(f"Passed over {folder / name}: {error}. It was left as it is.")
         return Contents(tuple(sorted(records, key=lambda record: record.created)), tuple(unreadable))
+
+    def locked(self) -> FileLock:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / ".lock")
 
     def _solution_folders(self) -> Iterator[Path]:
         return (path for path in self.folder.glob("records/*/*") if path.is_dir())

@@ -1,0 +1,124 @@
+"""The options that several commands share."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.job import Job
+from harness.paths import PACKAGE
+from harness.settings import DEVICES, MODES, PRECISIONS, Settings
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    """`1,3,10-12`"""
+    try:
+        bounds = [[int(number) for number in part.split("-")] for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers such as 1,3,10-12") from None
+    return tuple(number for bound in bounds for number in range(bound[0], bound[-1] + 1))
+
+
+def _baseline(text: str) -> bool:
+    if text not in ("eager", "compile"):
+        raise argparse.ArgumentTypeError(f"choose eager or compile, not {text!r}")
+    return text == "compile"
+
+
+# For each field of Settings: its flag, its help, and the rest of what argparse needs.
+_FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "device": ("--device", "where to run (default: a GPU if there is one)", {"choices": DEVICES}),
+    "mode": ("--mode", "the modes to check and time (default: both)", {"choices": MODES}),
+    "precision": ("--precision", "cast floating-point inputs and weights", {"choices": tuple(PRECISIONS)}),
+    "allow_tf32": ("--allow-tf32", "grant TF32 to matrix products, in the solution and the baseline", {}),
+    "compile_baseline": ("--baseline", "compile: time torch.compile as well", {"type": _baseline, "metavar": "{eager,compile}"}),
+    "backward": ("--backward", "check gradients, and time forward plus backward", {}),
+    "sanitize": ("--sanitize", "run compute-sanitizer too", {}),
+    "kernelbench_rule": ("--kernelbench-rule", "add what KernelBench's own rule would say", {}),
+    "stock_build": ("--stock-build", "build exactly as load_inline does, however slowly", {}),
+    "seed": ("--seed", "repeat the trials of an earlier run", {"type": int, "metavar": "N"}),
+    "sizes": ("--sizes", "time at these jittered sizes, in the order get_inputs asks", {"type": _integers, "metavar": "N,N"}),
+    "timeout_s": ("--timeout", "bound on one solution's running (default: %(default)g)", {"type": float, "metavar": "SECONDS"}),
+    "build_timeout_s": ("--build-timeout", "bound on its builds (default: %(default)g)", {"type": float, "metavar": "SECONDS"}),
+    "time_budget_s": ("--time-budget", "sampling for each mode and shape (default: %(default)g)", {"type": float, "metavar": "SECONDS"}),
+    "memory_gib": ("--memory", "bound on its host memory (default: half the machine's)", {"type": float, "metavar": "GIB"}),
+}  # fmt: skip
+
+
+def program() -> str:
+    return "kernel-harness" if Path(sys.argv[0]).name == "kernel-harness" else "python run_eval.py"
+
+
+def parser(command: str, description: str) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(f"{program()} {command}".strip(), description=description, allow_abbrev=False)
+    made.add_argument("--json", action="store_true", help="print JSON instead of text")
+    return made
+
+
+def add_folders(parser: argparse.ArgumentParser) -> None:
+    """The working directory's own problems come first, then those of the checkout or the installed package."""
+    shipped = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+    home = Path() if Path("problems").is_dir() else shipped
+    group = parser.add_argument_group("folders")
+    for name, default in (("problems", home / "problems"), ("solutions", None), ("results", Path("results"))):
+        group.add_argument(
+            f"--{name}", type=Path, default=default, metavar="DIR", action=_Folder, help=f"default: {name}"
+        )
+    group.add_argument("--level", type=_integers, default=(), metavar="1,2", help="only these KernelBench levels")
+    group.add_argument("--id", type=_integers, default=(), metavar="1,5-9", help="only these KernelBench problem ids")
+    parser.set_defaults(solutions=home / "solutions")
+
+
+class _Folder(argparse.Action):
+    """Solutions lie beside their problems, unless `--solutions` says otherwise."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, path: Any, flag: str | None = None
+    ) -> None:
+        if (
+            self.dest == "problems"
+            and args.solutions == parser.get_default("solutions")
+            and not hasattr(args, "solutions_given")
+        ):
+            args.solutions = path.resolve().parent / "solutions"
+        if self.dest == "solutions":
+            args.solutions_given = True
+        setattr(args, self.dest, path)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    group, defaults = parser.add_argument_group("evaluation"), Settings()
+    for name, (flag, text, extra) in _FLAGS.items():
+        group.add_argument(
+            flag, dest=name, default=getattr(defaults, name), help=text, **(extra or {"action": "store_true"})
+        )
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    try:
+        return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    except UsageError as error:
+        name, _, rest = str(error).partition(" ")
+        raise UsageError(f"{_FLAGS[name][0] if name in _FLAGS else name} {rest}") from None
+
+
+def flags_for(settings: Settings) -> list[str]:
+    words, defaults = [], Settings()
+    for name, (flag, _, extra) in _FLAGS.items():
+        if (value := getattr(settings, name)) != getattr(defaults, name):
+            shown = (
+                "compile" if flag == "--baseline" else ",".join(map(str, value)) if flag == "--sizes" else str(value)
+            )
+            words += [flag, shown] if extra else [flag]
+    return words
+
+
+def jobs_from(args: argparse.Namespace, targets: Sequence[Path]) -> list[Job]:
+    from harness.catalog.discover import find_jobs
+
+    if hasattr(args, "solutions_given") and not args.solutions.exists():
+        raise UsageError(f"There is no solutions folder {args.solutions}. Check --solutions.")
+    return find_jobs(args.problems, args.solutions, targets, levels=args.level, ids=args.id)

@@ -1,0 +1,1 @@
+"""Pure functions that say whether a solution's tensors are the reference's."""

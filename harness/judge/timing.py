@@ -1,0 +1,181 @@
+"""Times a solution against the baselines, in every mode and at every shape of the panel."""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from harness.device import health
+from harness.device.base import Reading
+from harness.device.rates import rates_of
+from harness.judge.bench import OutOfMemory
+from harness.judge.examiner import Examiner, Rejected
+from harness.judge.rounds import EAGER, SOLUTION, Rounds
+from harness.model.call import BACKWARD
+from harness.model.construct import derive_seed
+from harness.model.runner import Runner
+from harness.reference import trials
+from harness.reference.models import call_for
+from harness.reference.problem import ProblemError
+from harness.reference.trials import Shape, Trial
+from harness.results.record import Caution, Profile, Timing, Verdict
+from harness.timing import cautions
+from harness.timing.statistics import StoppingRule, speedup
+
+_BLOCK = 16
+_SPIN_US = (250.0, 1200.0)  # bounded, because a forward that synchronises waits for it
+_CUPTI_BELOW_US = 60.0  # events carry an offset of about 2.4 us that differs by 0.15 us between processes
+_EVENT_OVERHEAD_US = 12.0  # a larger gap between the two clocks is time that the kernels do not account for
+_SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
+_SLOW_CALL_US = 20_000
+_CPU_PANEL_BYTES = 16 << 20  # beyond it a CPU times the nominal shape alone
+
+
+@dataclass(frozen=True)
+class Measurements:
+    timings: tuple[Timing, ...]
+    profiles: tuple[Profile, ...]
+    cautions: tuple[Caution, ...]
+
+
+def measure(examiner: Examiner, modes: Sequence[str]) -> Measurements:
+    bench, oracle = examiner.bench, examiner.oracle
+    on_gpu = bench.card.device == "cuda"
+    jittered = oracle.problem.is_jittered(trials.nominal(oracle.seed))
+    shapes = trials.panel(bench.settings.sizes, jittered and (on_gpu or oracle.input_bytes <= _CPU_PANEL_BYTES))
+    baselines = [Runner(oracle.models.own, bench.device), *_compiled(examiner, modes, shapes)]
+    cells = [[Rounds(examiner, baselines, mode, shape) for shape in shapes] for mode in modes]
+    if oracle.is_large:
+        bench.device.release_memory()
+    timings, profiles, found = [], [], list[Caution]()
+    try:
+        for rounds in (rounds for row in cells for rounds in row[1:] if on_gpu):
+            bench.lock.give_way()  # a new shape may mean compiling, which need not keep others off the card
+            rounds.rewind()
+            rounds.play(_SPIN_US[0])
+        with bench.lock.exclusive():
+            for row in cells:
+                for rounds in row:
+                    timings.append(_Cell(examiner, rounds).measure())
+                    found += health.inspect(bench.card)
+                profiles += _profile(row[0], found) if on_gpu else []
+    finally:
+        bench.device.stop_trace()
+        for runner in baselines:
+            runner.release()
+    distinct = {caution.kind: caution for caution in (*found, *cautions.of_timings(timings))}
+    return Measurements(tuple(timings), tuple(profiles), tuple(distinct.values()))
+
+
+class _Cell:
+    def __init__(self, examiner: Examiner, rounds: Rounds) -> None:
+        self._examiner, self._rounds, self._bench = examiner, rounds, examiner.bench
+        self._chooser = random.Random(derive_seed(examiner.oracle.seed, "checked", rounds.mode, rounds.shape))
+        self._fastest_checked_us = math.inf
+
+    def measure(self) -> Timing:
+        rounds, on_gpu = self._rounds, self._bench.card.device == "cuda"
+        rounds.rewind()
+        warm = [rounds.play(_SPIN_US[1])]
+        is_slow = max(reading.time_us for reading in warm[0]) > _SLOW_CALL_US
+        warm += [rounds.play(_SPIN_US[1]) for _ in range(0 if is_slow and not on_gpu else 1)]
+        walls = [rounds.play(0.0) for _ in range((1 if is_slow else 3) if on_gpu else 0)]
+        spin_us = min(max(_SPIN_US[0], 150 + 2 * max(reading.host_us for reading in warm[-1])), _SPIN_US[1])
+        clock = "host" if not on_gpu else "cupti" if min(r.time_us for r in warm[-1]) < _CUPTI_BELOW_US else "events"
+
+        rule, started = StoppingRule(self._bench.settings.time_budget_s), time.monotonic()
+        events: list[list[float]] = [[] for _ in warm[0]]
+        spans: list[list[float]] = [[] for _ in warm[0]]
+        while True:
+            if clock == "cupti":
+                rounds.start_trace(attribute=False)
+            for samples, readings in zip(
+                events, zip(*self._block(spin_us, first=not events[0]), strict=True), strict=True
+            ):
+                samples += [reading.time_us for reading in readings]
+            if clock == "cupti":
+                for samples, calls in zip(spans, rounds.stop_trace(_BLOCK) or [()] * len(spans), strict=True):
+                    samples += [call.span_us for call in calls]
+                clock = "cupti" if all(map(_accounts_for, spans, events)) else "events"
+            sides = spans if clock == "cupti" else events
+            if rule.is_done(sides[EAGER], sides[SOLUTION], time.monotonic() - started):
+                break
+            rounds.rewind()
+
+        wall_us = [
+            median(readings[side].host_us for readings in walls) if walls else median(events[side])
+            for side in (SOLUTION, EAGER)
+        ]
+        solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
+        timing = Timing(
+            rounds.mode, rounds.where.shape, clock, solution, eager, speedup(eager, solution, clock), *wall_us
+        )  # type: ignore[arg-type]
+        if compiled:
+            timing = replace(timing, compiled_us=compiled[0], speedup_vs_compile=speedup(compiled[0], solution, clock))
+        return replace(timing, floor_us=self._floor_us()) if on_gpu else timing
+
+    def _block(self, spin_us: float, first: bool) -> list[list[Reading]]:
+        """The last round is checked, some others at random, and any whose time is too good."""
+        chosen = {_BLOCK - 1, *self._chooser.sample(range(_BLOCK - 1), 2 if first else 1)}
+        block = []
+        for number in range(_BLOCK):
+            block.append(self._rounds.play(spin_us))
+            time_us = block[-1][SOLUTION].time_us
+            if number in chosen or time_us < _SUSPICIOUS * self._fastest_checked_us:
+                self._rounds.check()
+                self._fastest_checked_us = min(self._fastest_checked_us, time_us)
+        return block
+
+    def _floor_us(self) -> float:
+        with self._bench.blaming_the_problem("counting its work"):
+            work = self._rounds.count_work()
+            return rates_of(self._bench.card).floor_us(*work)
+
+
+def _accounts_for(spans_us: list[float], events_us: list[float]) -> bool:
+    if len(spans_us) != len(events_us) or min(spans_us) < 0.01:
+        return False
+    return median(events_us) - median(spans_us) < _EVENT_OVERHEAD_US
+
+
+def _profile(rounds: Rounds, found: list[Caution]) -> list[Profile]:
+    rounds.rewind()
+    rounds.play(_SPIN_US[1])
+    guarded = rounds.play(_SPIN_US[1], guarded=True)
+    found += [cautions.L2_PINNING] if guarded[SOLUTION].pinned_l2 else []
+    rounds.start_trace(attribute=True)
+    for _ in range(3):
+        rounds.play(_SPIN_US[1])
+    traces = rounds.stop_trace(3)
+    rounds.check()
+    if traces and sum(call.unfinished for call in traces[SOLUTION]) > 1:
+        message = "kernels on another stream outlast the call: make the caller's stream wait for them"
+        raise Rejected(Verdict.INVALID, replace(rounds.where, message=message))
+    launches = [traces[side][-1].launches if traces else () for side in (SOLUTION, EAGER)]
+    return [Profile(rounds.mode, launches[0], launches[1], guarded[SOLUTION].peak_bytes, guarded[EAGER].peak_bytes)]
+
+
+def _compiled(examiner: Examiner, modes: Sequence[str], shapes: Sequence[Shape]) -> list[Runner]:
+    """The torch.compile baseline, compiled for every shape. The problem's other solutions reuse it."""
+    bench, oracle = examiner.bench, examiner.oracle
+    if not bench.settings.compile_baseline:
+        return []
+    try:
+        with bench.reference("torch.compile", steps=4):
+            runner = bench.compiled_runner()
+        for mode in modes:
+            for shape in shapes:
+                trial = Trial("torch.compile", mode, shape, oracle.seed)
+                bench.lock.give_way()
+                with bench.reference("torch.compile", steps=4 if mode != BACKWARD else 8):
+                    bench.rewind_compiled()
+                    inputs = oracle.problem.draw(trial)
+                    runner.call_on(call_for(trial, inputs), inputs)
+    except (ProblemError, OutOfMemory) as error:
+        if isinstance(error, OutOfMemory) and not bench.needs_whole_card:
+            raise
+        examiner.notes[f"No torch.compile baseline: {str(error) or 'out of memory'}"] = None
+        return []
+    return [runner]

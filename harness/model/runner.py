@@ -1,0 +1,66 @@
+"""Calls a model under the stopwatch. The reference and the solution are timed by this same code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from harness.device.base import Device, Reading
+from harness.model.bundle import Bundle, Spec
+from harness.model.call import Call, Subject
+from harness.model.leaves import GRADIENT, OUTPUT, Leaf, Unfinished, checksum
+
+
+class Runner:
+    def __init__(self, subject: Subject, device: Device) -> None:
+        self.subject, self._device = subject, device
+        self.leaves: dict[str, Leaf] = {}
+        self._specs: tuple[Spec, ...] = ()
+        self._memories: list[torch.Tensor] = []
+        self._tensors: list[torch.Tensor] = []
+        self._on_return: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+
+    def memories_for(self, specs: tuple[Spec, ...]) -> list[torch.Tensor]:
+        """While the shapes stay, so do the tensors: they are refilled in place, and a result kept by address is stale."""
+        self.leaves, self._on_return = {}, []
+        if specs != self._specs or not all(map(_is_intact, specs, self._tensors, self._memories)):
+            self.release()
+            self._memories = [spec.allocate(self._device.name) for spec in specs]
+            self._specs, self._tensors = specs, list(map(Spec.view, specs, self._memories))
+        return self._memories
+
+    def release(self) -> None:
+        self.leaves, self._on_return, self._specs, self._memories, self._tensors = {}, [], (), [], []
+
+    def call(self, call: Call, fill: Callable[[Sequence[torch.Tensor]], object]) -> Reading:
+        """`fill` queues the copy of the inputs. It comes after the spin, so work that jumps the queue reads old values."""
+        memories = self.memories_for(call.form.specs)
+        self.subject.prepare(call, self._tensors)
+        with self._device.guard(call.guarded_bytes) as overruns:
+            self._device.start(call.spin_us, lambda: fill(memories))
+            result = self.subject.run()
+            self._device.stop()
+            self.leaves = self.subject.collect(*result)
+            self._on_return = [
+                (name, leaf.tensor, checksum(leaf.tensor))
+                for name, leaf in self.leaves.items()
+                if leaf.tensor is not None and name.startswith((OUTPUT, GRADIENT))
+            ]
+            reading = self._device.read()
+        return replace(reading, overrun=overruns[0]) if overruns else reading
+
+    def call_on(self, call: Call, inputs: Bundle) -> Reading:
+        """With inputs that this process holds."""
+        return self.call(call, lambda memories: list(map(torch.Tensor.copy_, memories, inputs.memories)))
+
+    def confirm_finished(self) -> None:
+        for name, tensor, on_return in self._on_return:
+            if not torch.equal(checksum(tensor), on_return):
+                raise Unfinished(
+                    f"{name} changed after forward returned: join every thread and stream before returning"
+                )
+
+
+def _is_intact(spec: Spec, tensor: torch.Tensor, memory: torch.Tensor) -> bool:
+    now = (tuple(tensor.shape), tensor.stride(), tensor.data_ptr())
+    return now == (spec.shape, spec.stride, memory.data_ptr())

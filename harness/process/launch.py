@@ -1,0 +1,85 @@
+"""Starts the fork server, in the environment that judges and workers need."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+
+from harness.build import toolchain
+from harness.errors import HarnessError
+from harness.paths import PACKAGE, bytecode_dir, cache_dir
+from harness.process.child import Child, Gone
+
+
+def environment() -> dict[str, str]:
+    caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TORCH_EXTENSIONS_DIR": "extensions"}
+    variables = os.environ | toolchain.environment() | {name: str(cache_dir() / to) for name, to in caches.items()}
+    variables |= {
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing cpp_extension starts CUDA, which a fork cannot inherit
+        "OMP_WAIT_POLICY": "PASSIVE",  # or the side that waits spins on the cores of the side being timed
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])),
+        "KINETO_LOG_LEVEL": "5",
+    }
+    if folder := bytecode_dir():
+        variables |= {"PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+    return variables
+
+
+class ForkServer:
+    """Starts on first use, and again if it has died."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def spawn(self, role: str, gpu: str, memory_bytes: int | None = None) -> Child:
+        with self._lock:
+            if self._closed:
+                raise HarnessError("The evaluator is closed.")
+            if self.has_died():
+                self._start()
+        try:
+            return Child(self._client, role, gpu, memory_bytes=memory_bytes)
+        except (Gone, OSError) as error:
+            log = b"" if self._closed else os.pread(self._log.fileno(), 1 << 16, 0)
+            raise HarnessError(
+                f"The process that imports torch ended. {log.decode(errors='replace')[-1500:]}"
+            ) from error
+
+    def has_died(self) -> bool:
+        return self._process is None or self._process.poll() is not None
+
+    def close(self) -> None:
+        """Ends every judge, worker and compiler."""
+        with self._lock:
+            self._closed = True
+            self._stop()
+
+    def _start(self) -> None:
+        self._stop()
+        requests, self._client = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with requests:
+            shared = (requests.fileno(), self._client.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "harness.process.server", *map(str, shared)],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=shared,
+                env=environment(),
+                start_new_session=True,  # Ctrl-C is for the run, which then ends the rest in order
+            )
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+            self._process.communicate()
+            self._client.close()
+            self._log.close()
+            self._process = None

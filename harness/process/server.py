@@ -1,0 +1,128 @@
+"""Imports torch once, never starts CUDA, and forks every judge and worker.
+
+A request brings a status socket. The server writes the child's id there, and later its exit status. When the other
+end shuts, the child is ended with all its descendants; when standard input shuts, everything is. So nothing outlives
+a run, however the run ends.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from typing import NoReturn
+
+import psutil
+
+from harness.judge import main as judge
+from harness.process.channel import Channel
+from harness.worker import main as worker
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None)
+
+
+class _Server:
+    def __init__(self, requests: socket.socket, client: socket.socket) -> None:
+        self._requests, self._client = requests, client
+        self._children: dict[int, socket.socket] = {}
+        self._ending: set[int] = set()
+        self._woken, self._wake = socket.socketpair()
+
+    def serve(self) -> None:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._wake.setblocking(False)
+        signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        try:
+            while self._step():
+                pass
+        finally:
+            while descendants := psutil.Process().children(recursive=True):
+                _kill(descendants)
+                with contextlib.suppress(ChildProcessError):
+                    os.wait()
+
+    def _step(self) -> bool:
+        watched = {status: pid for pid, status in self._children.items() if pid not in self._ending}
+        ready, _, _ = select.select([sys.stdin, self._requests, self._woken, *watched], [], [])
+        if sys.stdin in ready:
+            return False
+        for pid in (pid for status, pid in watched.items() if status in ready):
+            self._ending.add(pid)
+            os.kill(pid, signal.SIGKILL)  # its descendants become ours, and `_reap` ends them
+        if self._woken in ready:
+            self._woken.recv(4096)
+            self._reap()
+        if self._requests in ready:
+            self._fork()
+        return True
+
+    def _reap(self) -> None:
+        orphans = [child for child in psutil.Process().children() if child.pid not in self._children]
+        for orphan in orphans:
+            with contextlib.suppress(psutil.Error):
+                _kill([orphan, *orphan.children(recursive=True)])
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._ending.discard(ended[0])
+                if status := self._children.pop(ended[0], None):
+                    with status, contextlib.suppress(OSError):
+                        status.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+
+    def _fork(self) -> None:
+        text, (status_fd, *inherited), _, _ = socket.recv_fds(self._requests, 4096, 4)
+        status = socket.socket(fileno=status_fd)
+        with warnings.catch_warnings(action="ignore"):  # the only other threads are numpy's idle pool
+            pid = os.fork()
+        if pid == 0:
+            status.close()
+            self._become(json.loads(text), *inherited)
+        for descriptor in inherited:
+            os.close(descriptor)
+        self._children[pid] = status
+        with contextlib.suppress(OSError):
+            status.send(str(pid).encode())
+
+    def _become(self, request: dict[str, str], connection: int, output: int, staging: int = -1) -> NoReturn:
+        try:
+            _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its daemons are not taken for orphans
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            for unwanted in (self._requests, self._woken, self._wake, *self._children.values()):
+                unwanted.close()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.environ["CUDA_VISIBLE_DEVICES"] = request["gpu"]
+            channel = Channel(socket.socket(fileno=connection))
+            if request["role"] == "judge":
+                judge.serve(channel, self._client)
+            else:
+                self._client.close()
+                worker.serve(channel, staging)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+if __name__ == "__main__":
+    _Server(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:3])).serve()
+    os._exit(0)  # tearing torch down takes longer than the rest of a short run's exit

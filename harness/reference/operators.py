@@ -1,0 +1,142 @@
+"""Watches or changes the operators that the reference runs."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+# Which arguments of each operator a tensor core would multiply.
+_OPERANDS = {
+    "convolution": {"convolution": (0, 1), "convolution_backward": (0, 1, 2)},
+    "matmul": {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
+    | {f"_scaled_dot_product_{kind}": (0, 1, 2) for kind in ("efficient_attention", "flash_attention_for_cpu")},
+}
+_FAMILIES = {name: (family, operands) for family, table in _OPERANDS.items() for name, operands in table.items()}
+_ACCUMULATING = ("sum", "mean", "norm", "softmax", "var", "std", "dist", "dot", "mv", "avg_pool")
+_FUSED_WITH_DROPOUT = ("attention", "rnn", "lstm", "gru")
+_TF32_DROPPED_BITS = 13
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports dynamo, which takes seconds
+
+
+@dataclass(frozen=True)
+class _Draw:
+    operator: Any
+    generators: list[torch.Tensor]  # their states before it
+    result: Any
+
+
+def _generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators[:1]]
+
+
+def _is_seeded(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+class Observer(_Mode):
+    """Counts the work, and keeps each random draw."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+        self.families: set[str] = set()  # of fp32 operators that could use TF32
+        self.rounds = False
+        self.draws: list[_Draw] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = [generator.get_state() for generator in _generators()] if _is_seeded(func) else []
+        result = func(*args, **(kwargs or {}))
+        if not all(map(torch.equal, before, (generator.get_state() for generator in _generators()))):
+            self.draws.append(_Draw(func, before, result.clone() if isinstance(result, torch.Tensor) else result))
+        name = func.overloadpacket.__name__
+        if counter := flop_registry.get(func.overloadpacket):
+            self.flops += counter(*args, **(kwargs or {}), out_val=result)
+        if name in _FAMILIES and args[1].dtype == torch.float32:
+            self.families.add(_FAMILIES[name][0])
+        computes = counter or torch.Tag.pointwise in func.tags or any(word in name for word in _ACCUMULATING)
+        first = result[0] if isinstance(result, tuple) else result
+        self.rounds |= (
+            bool(computes) and name != "clone" and isinstance(first, torch.Tensor) and first.is_floating_point()
+        )
+        return result
+
+
+class Replay(_Mode):
+    """Gives a run in a wider dtype the random numbers of the reference's own run, which it would not draw by itself."""
+
+    def __init__(self, draws: list[_Draw], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.pending, self._dtype = deque(draws), dtype
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (self.pending and self.pending[0].operator is func):
+            return func(*args, **(kwargs or {}))
+        draw, name = self.pending.popleft(), func.overloadpacket.__name__
+        if name == "native_dropout":
+            mask = draw.result[1]
+            return args[0] * mask * (1 / (1 - args[1]) if args[1] < 1 else 0.0), mask
+        if any(word in name for word in _FUSED_WITH_DROPOUT) or not isinstance(draw.result, torch.Tensor):
+            for generator, state in zip(_generators(), draw.generators, strict=True):
+                generator.set_state(state)
+            return func(*args, **(kwargs or {}))
+        if name.endswith("_"):
+            return args[0].copy_(draw.result)
+        return draw.result.to(self._dtype, copy=True) if draw.result.is_floating_point() else draw.result.clone()
+
+
+class Tf32(_Mode):
+    """Rounds operands as tensor cores do. cuDNN skips TF32 on some shapes, and a solution need not."""
+
+    def __init__(self, families: set[str], truncate: bool) -> None:
+        super().__init__()
+        self._families, self._half = families, 0 if truncate else 1 << _TF32_DROPPED_BITS - 1
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        family, operands = _FAMILIES.get(func.overloadpacket.__name__, ("", ()))
+        if family in self._families:
+            args = [self._rounded(value) if position in operands else value for position, value in enumerate(args)]
+        return func(*args, **(kwargs or {}))
+
+    def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
+            return tensor
+        integers = tensor.view(torch.int32).clamp_max(0x7FC00000)  # or rounding carries a NaN into the sign
+        return integers.add_(self._half).bitwise_and_(-1 << _TF32_DROPPED_BITS).view(torch.float32)
+
+
+class _Promotion(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.float:
+            func = torch.Tensor.double
+        if func is not torch.Tensor.view:
+            args = [torch.float64 if value is torch.float32 else value for value in args]
+            kwargs = {key: torch.float64 if value is torch.float32 else value for key, value in (kwargs or {}).items()}
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def exactly(dtype: torch.dtype) -> Iterator[None]:
+    """No TF32; and in float64, whatever the reference makes or casts as float32 is float64 too."""
+    saved = torch.get_default_dtype(), torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.set_default_dtype(dtype)
+    try:
+        if dtype == torch.float64:
+            with _Promotion():
+                yield
+        else:
+            yield
+    finally:
+        torch.set_default_dtype(saved[0])
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved[1:]

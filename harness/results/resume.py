@@ -1,0 +1,21 @@
+"""Whether a stored result still stands."""
+
+from dataclasses import replace
+
+from harness.catalog.split import problem_hash
+from harness.job import Job
+from harness.results.record import Record, Verdict
+from harness.settings import Settings
+
+_ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
+
+
+def still_stands(record: Record, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
+    if record.verdict in _ALWAYS_RETRIED or (record.verdict == Verdict.NEEDS_GPU and not record.builds):
+        return False
+    if (record.solution_hash, record.problem_hash) != (job.solution.digest, problem_hash(job.problem.text)):
+        return False
+    if (record.card, record.versions) != (card, versions) or settings.seed not in (None, record.seed):
+        return False
+    then = replace(record.settings, seed=settings.seed)
+    return then.without_limits() == settings.without_limits() if record.verdict == Verdict.CORRECT else then == settings

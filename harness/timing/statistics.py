@@ -1,0 +1,55 @@
+"""Speedups with their intervals, and the rule for when to stop sampling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from harness.results.record import Speedup
+
+# What more samples cannot average away, between two processes that run the same code: an offset that depends on the
+# clock, and a share that depends on where each one's memory lies. benchmarks/timing.py checks the coverage.
+OFFSET_US = {"events": 0.15, "cupti": 0.05, "host": 0.5}
+PLACEMENT_SHARE = {"events": 0.002, "cupti": 0.002, "host": 0.01}
+
+
+def speedup(baseline_us: Sequence[float], solution_us: Sequence[float], clock: str) -> Speedup:
+    baseline, solution = median(baseline_us), median(solution_us)
+    systematic = OFFSET_US[clock] / min(baseline, solution) + PLACEMENT_SHARE[clock]
+    return _around(baseline / solution, math.hypot(sampling_error(baseline_us, solution_us), systematic))
+
+
+def sampling_error(*sides: Sequence[float]) -> float:
+    """Half the width of the 95% interval of the log of a ratio of medians, from order statistics alone."""
+    widths = []
+    for samples in map(sorted, sides):
+        rank = max(0, math.floor(len(samples) / 2 - 0.98 * math.sqrt(len(samples)) - 0.5))
+        widths.append(math.log(samples[-1 - rank] / samples[rank]) / 2)
+    return math.hypot(*widths)
+
+
+def geometric_mean(speedups: Sequence[Speedup]) -> Speedup:
+    """The shapes share their processes, so their errors are not taken to cancel."""
+    return _around(math.exp(fmean(math.log(s.value) for s in speedups)), fmean(map(half_width, speedups)))
+
+
+def half_width(interval: Speedup) -> float:
+    return math.log(interval.high / interval.low) / 2
+
+
+def _around(value: float, half_log_width: float) -> Speedup:
+    factor = math.exp(min(half_log_width, 50.0))
+    return Speedup(value, value / factor, value * factor)
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    budget_s: float
+    tight: float = 0.003
+    fewest_to_be_tight: int = 32
+    most: int = 4096
+
+    def is_done(self, baseline_us: Sequence[float], solution_us: Sequence[float], elapsed_s: float) -> bool:
+        if elapsed_s >= self.budget_s or len(solution_us) >= self.most:
+            return True
+        return len(solution_us) >= self.fewest_to_be_tight and sampling_error(baseline_us, solution_us) <= self.tight

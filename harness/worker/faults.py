@@ -1,0 +1,112 @@
+"""What an exception in a worker means."""
+
+import traceback
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from harness import limits
+from harness.build.outcome import CompileError, NeedsGpu, ToolMissing
+from harness.errors import HarnessError
+from harness.job import Source
+from harness.model.leaves import Unfinished
+from harness.model.loading import explain
+from harness.worker.tamper import Tampered
+
+# The module that a solution imports, and the package that brings it.
+_BACK_ENDS = {
+    "triton": "triton",
+    "tilelang": "tilelang",
+    "cutlass": "nvidia-cutlass-dsl",
+    "cuda": "cuda-python",
+    "cupy": "cupy",
+    "numba": "numba",
+    "helion": "helion",
+}
+_TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
+
+
+class Cause(StrEnum):
+    """What happened. The judge decides what that comes to."""
+
+    BUILD = "build"
+    RAISED = "raised"
+    NO_BACKWARD = "no_backward"
+    OUT_OF_MEMORY = "out_of_memory"
+    CHEATED = "cheated"
+    CANNOT_RUN = "cannot_run"
+    MACHINE = "machine"
+
+
+class NotLoadable(Exception):
+    """The text is not a solution."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    message: str
+    log: str = ""
+    fatal: bool = False  # the device is unusable in this process
+
+
+def diagnose(error: BaseException, source: Source, module: ModuleType | None, device: str) -> Fault:
+    log = "".join(traceback.format_exception(error))
+    cause, message = Cause.RAISED, explain(error, source)
+    if compile_error := _find(error, CompileError):
+        cause, message, log = Cause.BUILD, compile_error.summary, compile_error.log
+    elif isinstance(error, NotLoadable):
+        cause, message, log = Cause.BUILD, str(error), ""
+    elif isinstance(error, Tampered | Unfinished):
+        cause, message, log = Cause.CHEATED, str(error), ""
+    elif isinstance(error, NeedsGpu) or (isinstance(error, ToolMissing) and error.cuda):
+        cause, message, log = (Cause.CANNOT_RUN if device == "cpu" else Cause.MACHINE), str(error), ""
+    elif isinstance(error, ToolMissing | HarnessError):
+        cause, message = Cause.MACHINE, str(error)
+    elif isinstance(error, ModuleNotFoundError) and error.name in _BACK_ENDS:
+        cause, message = Cause.CANNOT_RUN, f"needs a missing package: pip install {_BACK_ENDS[error.name]}"
+    elif isinstance(error, torch.OutOfMemoryError):
+        cause = Cause.OUT_OF_MEMORY
+    elif any(kind.__name__ == "CompilationError" and _package(kind) == "triton" for kind in type(error).__mro__):
+        cause, message = Cause.BUILD, f"{message} {_last_line(error)}"
+    elif device == "cpu" and _wants_a_gpu(error, module):
+        cause, message, log = Cause.CANNOT_RUN, "launches GPU kernels, and this run has no GPU", ""
+    return Fault(cause, message[: limits.REASON_CHARACTERS], log[: 8 * limits.KEPT_LOG_BYTES])
+
+
+def is_from_own_backward(error: BaseException) -> bool:
+    """A backward that the solution wrote and that fails is a fault, unlike one that it never wrote."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    own = any(frame.f_code.co_name == "backward" and frame.f_globals.get("__name__") == "solution" for frame in frames)
+    return own and not isinstance(error, NotImplementedError)
+
+
+def _find(error: BaseException | None, kind: type[CompileError]) -> CompileError | None:
+    """Also where the solution caught it and raised another."""
+    for _ in range(10):
+        if error is None or isinstance(error, kind):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _wants_a_gpu(error: BaseException, module: ModuleType | None) -> bool:
+    """It failed inside torch.cuda or a GPU back end, or it holds a kernel of one."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _BACK_ENDS or frame.f_code.co_filename.startswith(_TORCH_CUDA):
+            return True
+    return module is not None and any(_package(type(value)) in _BACK_ENDS for value in vars(module).values())
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _last_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return (str(error).strip().splitlines() or [""])[-1]

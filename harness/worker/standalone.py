@@ -1,0 +1,52 @@
+"""Calls a solution once in each mode, with nothing else in the process, for a sanitizer or a profiler to watch."""
+
+import ctypes
+import json
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from harness.device.cards import Card
+from harness.job import Job
+from harness.model.call import Subject
+from harness.model.construct import construct
+from harness.model.state import LinkedState
+from harness.plain import from_plain
+from harness.reference.models import run
+from harness.reference.problem import Problem
+from harness.reference.trials import Shape, Trial
+from harness.settings import Settings
+from harness.worker import solution
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(task_path: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    task = json.loads(Path(task_path).read_text())
+    job, settings, card = (
+        from_plain(Job, task["job"]),
+        from_plain(Settings, task["settings"]),
+        from_plain(Card, task["card"]),
+    )
+    settings, seed = replace(settings, device=card.device), settings.seed or 0
+    problem = Problem(job.problem, settings)
+    module = solution.load(job, settings, card, lambda: None, lambda build: None, lineinfo=True)
+    arguments = problem.init_arguments(seed)
+    model, _ = construct(module.ModelNew, arguments.form.bind(arguments.tensors), seed, settings)
+    subject = Subject(model, LinkedState(model, ()), card.device)
+    for kind in task["shapes"]:
+        for mode in settings.modes:
+            trial = Trial("standalone", mode, Shape(kind, seed, settings.sizes), seed)
+            inputs = problem.draw(trial)
+            torch.cuda.synchronize()
+            with torch.cuda.profiler.profile():
+                run(subject, inputs, trial)
+                torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
