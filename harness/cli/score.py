@@ -48,10 +48,10 @@ def main(argv: list[str]) -> int:
         Screen(stderr=True).say(message, "yellow")
     if args.problems:
         find_problems(args.problems)  # a wrong path would quietly shrink the denominator
-    runs = [run for run in runs_in(contents.records, args.problems) if not args.level or run.level in args.level]
-    others = [] if args.level else [record for record in contents.records if not sample_of(record.solution)]
+    runs = [run for run in runs_in(contents.records, args.problems) if args.level in (None, run.level)]
+    others = [record for record in contents.records if args.level is None and not sample_of(record.solution)]
     if not runs and not others:
-        which = f" of level {' or '.join(map(str, args.level))}" if args.level else ""
+        which = "" if args.level is None else f" of level {args.level}"
         raise UsageError(f"{folder} holds no results{which} to score. Give the --results folder of an earlier run.")
     files = _files_by_run(args.against, runs)
     scores = [_of_run(run, args.p, files.get(run.label)) for run in runs]
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("folder", nargs="?", type=Path, metavar="RESULTS", help="the same as --results")
     add("--results", type=Path, default=Path("results"), metavar="DIR", help="the results folder of an earlier run")
     add("--problems", type=Path, metavar="DIR", help="the benchmark, if it has moved since the run")
-    add("--level", type=int, nargs="+", action="extend", default=[], metavar="L", help="score only these levels")
+    add("--level", type=int, metavar="L", help="score only this level")
     add("--p", type=_threshold, nargs="+", default=_THRESHOLDS, help="the speedups that fast_p must exceed")
     add(
         "--against", type=Path, nargs="+", action="extend", default=[], metavar="FILE",

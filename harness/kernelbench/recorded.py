@@ -44,7 +44,7 @@ def _entry(key: str, entry: Any) -> Recorded:
         raise ValueError(f"the key {key!r:.60} is neither <problem> nor <problem>_<sample>")
     if not isinstance(entry, dict) or type(entry.get("correctness")) is not bool:
         raise ValueError(f"an entry of {key} has no `correctness` of true or false")
-    sample = str(numbers[2] or entry.get("sample_id") or 0)
+    sample = str(numbers[2] or entry.get("sample_id") or 0).removesuffix(".0")
     if not sample.isdecimal():
         raise ValueError(f"an entry of {key} has the sample_id {sample!r:.60}, which is no whole number")
     metadata = entry["metadata"] if isinstance(entry.get("metadata"), dict) else {}
