@@ -56,7 +56,8 @@ class SourceMap:
                     found.setdefault(wanted[at + step][0], self._literals[place + step][0])
                 following = place + length
             at += length
-        result, last = [], min(found.values(), default=1)
+        result: list[int] = []
+        last = min(found.values(), default=1)
         for index in range(len(lines)):
             last = found.get(index, min(last + 1, self.source.count("\n") + 1) if result else last)
             result.append(last)

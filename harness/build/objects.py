@@ -1,6 +1,5 @@
 """Compiles one text to one object file, once. An edit rebuilds only the texts that it changed."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,9 +26,11 @@ class Compiler:
     runner: Runner
     held: ExitStack
 
-    def compile(self, unit: Unit, method: str, extra_flags: Sequence[str] = ()) -> Object:
+    def compile(self, unit: Unit, method: str, *, first_error: bool = False) -> Object:
         """Raises `Rejected`, also when the cache remembers a rejection."""
-        flags = [*unit.flags, *extra_flags, *(["-Xptxas", "-v"] if unit.cuda else [])]
+        flags = [*unit.flags, *(["-Xptxas", "-v"] if unit.cuda else [])]
+        if first_error:
+            flags += ["-Xcudafe", "--error_limit=1"] if unit.cuda else ["-fmax-errors=1"]
         text = with_origins(unit.text, unit.origins) if unit.origins else unit.text
 
         def make(folder: Path) -> None:

@@ -1,11 +1,28 @@
-"""Chooses how each source is compiled."""
+"""Chooses how each source is compiled: by the fastest route that is sure of it, and failing that as stock torch does.
 
+Only the stock command's verdict on a source is ever reported as a compile error.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
+from harness.build.fast import Job, Planner
 from harness.build.objects import Compiler, Object
-from harness.build.recipe import Recipe
+from harness.build.recipe import Recipe, Unit
+from harness.build.runner import Rejected
+from harness.build.syntax import Source
+from harness.build.tokens import Unsure
 
-METHODS = ("plain", "pch", "split", "trimmed", "stock")
+T = TypeVar("T")
+
+METHODS = ("plain", "pch", "split", "trimmed", "stock")  # fastest first
+
+_TORCH_INCLUDE = re.compile(r'#\s*include\s*[<"](?:torch|ATen|c10)/')
+_PYBIND = re.compile(r"PYBIND11|pybind11|\bpy::")
+_log = logging.getLogger(__name__)
 
 
 def stock(recipe: Recipe, compiler: Compiler) -> list[Object]:
@@ -13,4 +30,67 @@ def stock(recipe: Recipe, compiler: Compiler) -> list[Object]:
     return compiler.runner.together(*(partial(compiler.compile, unit, "stock") for unit in recipe.units))
 
 
-fastest = stock
+def fastest(recipe: Recipe, compiler: Compiler) -> list[Object]:
+    """The objects to link, in order. Raises `Rejected`."""
+    ladders = [_Ladder(unit, compiler) for unit in recipe.units]
+    if [unit.cuda for unit in recipe.units] == [False, True]:
+        main, cuda = (ladder.planner for ladder in ladders)
+        if main and cuda and (job := _planned(recipe.name, partial(cuda.split, light=True, main=main))):
+            try:
+                return job()
+            except (Rejected, Unsure) as reason:
+                _log.debug("%s: %s", recipe.name, reason)
+    for ladder in ladders:
+        ladder.plan()
+    compiler.runner.together(*(ladder.attempt for ladder in ladders))
+    # The slow routes go one source at a time: after the first real error the others need not be compiled.
+    for ladder in ladders:
+        while not ladder.objects:
+            ladder.plan()
+            ladder.attempt()
+    return [item for ladder in ladders for item in ladder.objects]
+
+
+class _Ladder:
+    """One source's routes, from the fastest down to the stock command."""
+
+    def __init__(self, unit: Unit, compiler: Compiler) -> None:
+        self.objects: list[Object] = []
+        self._unit, self._compiler = unit, compiler
+        self._uses_torch = bool(_TORCH_INCLUDE.search(unit.text) or unit.local_headers)
+        self.planner = None
+        if self._uses_torch:
+            self.planner = _planned(unit.name, lambda: Planner(unit, Source(unit.text), compiler))
+        self._jobs = self._fast_jobs()
+        self._job: Job | None = None
+
+    def plan(self) -> None:
+        self._job = next(self._jobs, None)
+
+    def attempt(self) -> None:
+        if self._job is None:
+            method = "stock" if self._uses_torch else "plain"
+            self.objects = [self._compiler.compile(self._unit, method, first_error=self._uses_torch)]
+            return
+        try:
+            self.objects = self._job()
+        except (Rejected, Unsure) as reason:
+            _log.debug("%s: %s", self._unit.name, reason)
+
+    def _fast_jobs(self) -> Iterator[Job]:
+        if self.planner is None:
+            return
+        route = self.planner.split if self._unit.cuda else self.planner.precompiled
+        for light in (True, False) if _PYBIND.search(self._unit.text) else (True,):
+            if job := _planned(self._unit.name, partial(route, light=light)):
+                yield job
+        if self._unit.cuda and (job := _planned(self._unit.name, self.planner.trimmed)):
+            yield job
+
+
+def _planned(name: str, plan: Callable[[], T]) -> T | None:
+    try:
+        return plan()
+    except (Unsure, IndexError, RecursionError) as reason:  # the last two: text that is not C++ at all
+        _log.debug("%s: %r", name, reason)
+        return None

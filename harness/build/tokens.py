@@ -50,10 +50,6 @@ def lex_directive(directive: Token) -> list[Token]:
     return [Token(str(m.lastgroup), m[0], at + m.start(), at + m.end()) for m in found if m.lastgroup != "comment"][1:]
 
 
-def names_in(tokens: Iterable[Token]) -> set[str]:
-    return {token.text for token in tokens if token.kind == "name"}
-
-
 def closing(tokens: Sequence[Token], opening: int) -> int:
     """The index of the bracket that closes the one at `opening`."""
     expected = []
@@ -69,19 +65,22 @@ def closing(tokens: Sequence[Token], opening: int) -> int:
     raise Unsure("unbalanced brackets")
 
 
-def apply(text: str, edits: Iterable[Edit]) -> str:
-    """Make the edits, keeping every line at its number. An edit inside another is dropped."""
+def apply(text: str, edits: Iterable[Edit], *, keep_lines: bool = True) -> str:
+    """Make the edits, by default keeping every line at its number. An edit inside another is dropped."""
     pieces, done = [], 0
     for edit in sorted(edits, key=lambda edit: (edit.start, edit.end > edit.start, -edit.end)):
         if edit.start >= done:
             newlines = re.findall(r"\\?\n", text[edit.start : edit.end])
-            pieces += [text[done : edit.start], edit.text, *newlines]
+            pieces += [text[done : edit.start], edit.text, *(newlines if keep_lines else newlines[-1:])]
             done = edit.end
     return "".join([*pieces, text[done:]])
 
 
 def with_origins(text: str, origins: Sequence[tuple[str, int]]) -> str:
-    """Add `#line` directives, so that line N of the text is reported as `origins[N - 1]`."""
+    """Add `#line` directives, so that line N (counted from a `#line 1`, if any) is reported as `origins[N - 1]`."""
+    prelude, restart, rest = text.partition("#line 1\n")
+    if restart:
+        return prelude + with_origins(rest, origins)
     inside = {
         found.start() + offset + 1
         for found in _IN_FILE.finditer(text)
