@@ -60,8 +60,20 @@ def test_ordinary_names_are_unchanged(tmp_path, name):
 
 
 def test_a_csv_saved_by_a_spreadsheet_is_simply_replaced(tmp_path):
-    (tmp_path / "results.csv").write_bytes("problem;solution\r\np;2,5\r\n".encode("utf-16"))
-    assert [row["solution"] for row in rows(tmp_path, [record("a")])] == ["a"]
+    records, file = [record("a")], tmp_path / "results.csv"
+    written = rows(tmp_path, records)
+    for saved in (file.read_bytes().replace(b",", b";"), "problem\r\n".encode("utf-16")):
+        file.write_bytes(saved)
+        assert rows(tmp_path, records) == written
+
+
+def test_the_csv_is_written_again_only_when_a_row_changes(tmp_path):
+    records, file = [record("a")], tmp_path / "results.csv"
+    publish(tmp_path, records)
+    first = file.stat().st_ino
+    publish(tmp_path, records)
+    assert file.stat().st_ino == first
+    assert rows(tmp_path, [record("a", 3)])[0]["speedup_train"] == "3"
 
 
 def test_no_records_give_a_header(tmp_path):

@@ -53,7 +53,8 @@ def saves(find_jobs: Callable[[], list[Job]], complain: Callable[[str], None]) -
     row agree, so that half a file is not judged.
     """
     jobs = find_jobs()
-    judged, seen, fault, spent_s = _versions(jobs), None, "", 0.0
+    judged, fault, spent_s = _versions(jobs), "", 0.0
+    seen: dict[tuple[str, str], tuple[str, str]] | None = judged
     yield jobs
     while True:
         time.sleep(max(_POLL_S, 4 * spent_s))
@@ -80,7 +81,7 @@ def _versions(jobs: list[Job]) -> dict[tuple[str, str], tuple[str, str]]:
 
 
 def _report(screen: Screen, record: Record, before: Record | None, store: Store, *, as_json: bool) -> None:
-    difference = before and change(before, record)
+    difference = change(before, record) if before else None
     if as_json:
         emit("watch", {"result": record_summary(record), "change": difference and changes.summary(difference)})
     else:

@@ -1,5 +1,6 @@
 """Judges a surveyed machine. A `fault` stops something that the machine could do; a `warning` narrows it."""
 
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -94,7 +95,7 @@ def _nvcc(machine: Machine) -> Check:
     if not nvcc.version:
         wheels = ", or run: pip install 'kernel-harness[nvcc]'" if _release(wanted)[:1] in ((), (13,)) else "."
         return Check("nvcc", FAULT if driver else WARNING, "not found, so no CUDA is compiled", install + wheels)
-    found = f"{nvcc.version} ({nvcc.name})"
+    found = f"{nvcc.version} ({os.path.realpath(nvcc.name)})"
     if nvcc.error:
         if re.search(r"unsupported (GNU|clang) version", nvcc.error):
             fix = "The host compiler is too new for this nvcc. Install an older one, and set CC and CXX to it."

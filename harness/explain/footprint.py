@@ -24,8 +24,10 @@ def read(footprint: Footprint) -> Reading:
     share = footprint.wrong / max(elements, 1)
     patterns = [_pattern(axis) for axis in axes]
     suspects = [suspect for _, suspect in patterns if suspect]
-    if not suspects and share > 0.5:
-        suspects = ["Most elements are wrong, so look at the arithmetic: a scale, a parameter, the mode or the state."]
+    if footprint.wrong == 1 < elements and len(axes) > 1:
+        suspects = ["A single element is wrong. Look for an index that is off by one, a race, or a special value."]
+    elif not suspects and share > 0.5:
+        suspects = ["Most elements are wrong, so check a scale, a parameter, the mode, the state or the end of a sum."]
     elif not suspects:
         suspects = [
             "They follow no edge or tile. Look for lost precision, a race, or a case that depends on the values."

@@ -13,7 +13,7 @@ from harness.results.ranking import Board, Entry, boards
 from harness.results.record import Record, Verdict
 from harness.results.store import Store
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 820, 270, 740, 78, 22
+_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 840, 270, 730, 78, 22
 _LABEL_CHARACTERS = 38
 _STYLE = (
     "text{font:12px system-ui,-apple-system,'Segoe UI',Helvetica,Arial,sans-serif;fill:#18202b}"

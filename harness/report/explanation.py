@@ -1,6 +1,7 @@
 """One record in full, for the terminal."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from rich.text import Text
 
@@ -9,23 +10,25 @@ from harness.explain.counters import Counted
 from harness.report import figures, wording
 from harness.report.screen import Screen, table
 from harness.report.terminal import headline
-from harness.results.record import Failure, Launch, Profile, Record, Verdict
+from harness.results.record import Failure, Footprint, Launch, Profile, Record, Verdict
 from harness.results.store import Store
 
 _MOST_KERNELS = 12
+_MOST_PICTURES = 2
 _LOG_LINES = 25
 
 
 def show(screen: Screen, record: Record, store: Store) -> None:
     screen.say(headline(record))
     venue = wording.venue(record.device, record.card, record.settings.yardstick())
-    screen.say(f"Judged on {venue} at {record.created}, with seed {record.seed}.", "dim")
-    if record.reason and not any(failure.message in record.reason for failure in record.failures):
+    screen.say(f"Judged on {venue} at {wording.moment(record.created)}, with seed {record.seed}.", "dim")
+    failures = record.failures if record.verdict.scored else ()  # or they are not the solution's
+    if record.reason and not any(failure.message in record.reason for failure in failures):
         screen.say()
         screen.say(record.reason)
-    drawn = set()
-    for failure in record.failures:
-        _failure(screen, failure, with_footprint=failure.footprint not in drawn)
+    drawn: set[Footprint | None] = {None}
+    for failure in failures:
+        _failure(screen, failure, with_footprint=failure.footprint not in drawn and len(drawn) <= _MOST_PICTURES)
         drawn.add(failure.footprint)
     if record.log.strip() and record.verdict != Verdict.CORRECT:
         _log(screen, record, store)
@@ -81,8 +84,10 @@ def _log(screen: Screen, record: Record, store: Store) -> None:
     """A compiler's first errors are the ones that matter, and a traceback's last lines."""
     lines = record.log.strip().split("\n")
     from_top = record.verdict == Verdict.COMPILE_ERROR
-    screen.heading("Log" if len(lines) <= _LOG_LINES else "Start of the log" if from_top else "End of the log")
-    shown = lines[:_LOG_LINES] if from_top else lines[-_LOG_LINES:]
+    own_frame = f'{PurePath(record.solution_path).name}", line'
+    start = 0 if from_top else next((index for index, line in enumerate(lines) if own_frame in line), 0)
+    shown = lines[:_LOG_LINES] if from_top else lines[start:][-_LOG_LINES:]
+    screen.heading("Log" if shown == lines else "Start of the log" if from_top else "End of the log")
     screen.verbatim("\n".join(wording.one_line(line.expandtabs(), 300) for line in shown), indent=2)
     screen.verbatim(f"All of it: {store.log_path(record)}", "dim", indent=2)
 

@@ -12,6 +12,6 @@ from harness.results.record import Record
 def publish(folder: Path, records: Sequence[Record]) -> None:
     """Replace `results.csv`, `leaderboard.md` and `leaderboard.html`. Pass all the folder's records."""
     ranked = boards(records)
-    write_atomically(folder / "results.csv", spreadsheet.render(records))
+    spreadsheet.write(folder / "results.csv", records)
     write_atomically(folder / "leaderboard.md", markdown.render(ranked))
     write_atomically(folder / "leaderboard.html", webpage.render(ranked))

@@ -1,10 +1,13 @@
-"""`results.csv`: one row for each solution. Nothing ever reads it back."""
+"""`results.csv`: one row for each solution. Nothing ever parses it."""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
-import pandas as pd
-
+from harness.errors import HarnessError
+from harness.job import digest
+from harness.paths import cache_dir, write_atomically
 from harness.report import figures
 from harness.report.wording import one_line
 from harness.results.ranking import RANKED_MODES
@@ -18,11 +21,22 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 _TIMES = ("time_us", "eager_us", "compile_us", "floor_us", "wall_us", "eager_wall_us")
 
 
-def render(records: Sequence[Record]) -> str:
+def write(path: Path, records: Sequence[Record]) -> None:
+    """Importing pandas is most of a rerun's time, so a file that is still as it was written from these rows is left."""
     columns = list(_row(Record(problem="", solution="", verdict=Verdict.CORRECT)))
     ordered = sorted(newest(records), key=lambda record: (record.problem, record.solution))
     rows = [[_written(cell) for cell in _row(record).values()] for record in ordered]
-    return pd.DataFrame(rows, columns=columns, dtype=object).to_csv(index=False, lineterminator="\n")
+    stamp, wanted = cache_dir() / "published" / digest(str(path.absolute())), repr((columns, rows))
+    with suppress(OSError, ValueError):
+        if stamp.read_text() == digest(wanted + path.read_bytes().decode()):
+            return
+
+    import pandas as pd
+
+    text = pd.DataFrame(rows, columns=columns, dtype=object).to_csv(index=False, lineterminator="\n")
+    write_atomically(path, text)
+    with suppress(HarnessError):
+        write_atomically(stamp, digest(wanted + text))
 
 
 def _row(record: Record) -> dict[str, Cell]:

@@ -85,8 +85,7 @@ def _cells(entry: Entry, *, alone: bool) -> dict[str, Text]:
     against_compile = figures.score_vs_compile(record)
     numbers["vs compile"] = wording.ratio(against_compile.value if against_compile else None)
     numbers["over floor"] = wording.ratio(figures.times_floor(nominal.values()))
-    for mode in RANKED_MODES:
-        numbers[f"{mode} {clock} time"] = wording.duration(nominal[mode].time_us if mode in nominal else None)
+    numbers[f"{clock} time"] = " / ".join(wording.duration(nominal[m].time_us) for m in RANKED_MODES if m in nominal)
     rank = "" if alone else wording.rank(entry)
     return {
         "solution": Text.assemble((f"{rank:<2} ", "dim"), wording.one_line(record.solution)),
@@ -106,16 +105,20 @@ def _remarks(screen: Screen, shown: Sequence[tuple[Board, tuple[Entry, ...]]], s
             screen.verbatim(f"Log: {store.log_path(record)}", "dim", indent=2)
         screen.say()
     shared: dict[str, dict[str, None]] = defaultdict(dict)
+    advice: dict[str, str] = {}  # each has its own figures, so the first of a kind speaks for the others
     for record in records:
-        for remark in _shared_remarks(record):
+        cautions = (f"Caution ({c.kind}): {advice.setdefault(c.kind, c.advice)}" for c in record.cautions)
+        for remark in (*cautions, *_shared_remarks(record)):
             shared[remark][f"{record.problem}/{record.solution}"] = None
     for board, _ in shown:
         for finding in board.audit:
             shared[f"The problem fails its audit: {finding}"][board.problem] = None
     for remark, names in list(shared.items())[:_MOST_REMARKS]:
-        others = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        first, *others = names
+        more = f" and {len(others) - 2:,} more" if len(others) > 2 else ""
         screen.say(remark, "" if remark.startswith(("Note", Verdict.NEEDS_GPU)) else "yellow")
-        screen.say(wording.one_line(", ".join(list(names)[:3])) + others, "dim", indent=2)
+        likewise = f"; likewise {', '.join(others[:2])}{more}" if others else ""
+        screen.say(wording.one_line(first + likewise), "dim", indent=2)
     if shared:
         screen.say()
     if hidden := max(0, len(failed) - _MOST_REMARKS) + max(0, len(shared) - _MOST_REMARKS):
@@ -125,7 +128,6 @@ def _remarks(screen: Screen, shown: Sequence[tuple[Board, tuple[Entry, ...]]], s
 def _shared_remarks(record: Record) -> Iterator[str]:
     if record.verdict == Verdict.NEEDS_GPU:
         yield f"{record.verdict}: {record.reason}"
-    yield from (f"Caution ({caution.kind}): {caution.advice}" for caution in record.cautions)
     yield from (f"Note: {note}" for note in record.notes)
     if record.gradients:
         yield f"Note: gradients are {record.gradients}."

@@ -52,7 +52,7 @@ def _venue(name: str, boards: Sequence[Board], details: list[dict[str, Any]]) ->
     return {
         "name": name,
         "cpu": boards[0].device != "cuda",
-        "updated": wording.one_line(max(entry.record.created for board in boards for entry in board.entries)),
+        "updated": wording.moment(max(entry.record.created for board in boards for entry in board.entries)),
         "curve": _curve([entry.record for board in boards if not board.outdated for entry in board.entries]),
         "boards": [
             {
@@ -135,6 +135,6 @@ def _facts(record: Record) -> dict[str, str]:
         "Build": figures.build_method(record),
         "File": record.solution_path,
         "Seed": str(record.seed),
-        "Judged": record.created,
+        "Judged": wording.moment(record.created),
         "Software": ", ".join(f"{name} {version}" for name, version in record.versions.items() if version),
     }

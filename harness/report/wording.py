@@ -31,10 +31,13 @@ def ratio(value: float | None) -> str:
 
 
 def with_margin(speedup: Speedup | None) -> str:
-    """`1.93x ±0.4%`, by the farther end of the interval."""
+    """`1.93x ±0.4%`, by the farther end of the interval. A wide one is lopsided, so it is written out."""
     if speedup is None or speedup.value <= 0:
         return ""
     percent = 100 * max(speedup.high - speedup.value, speedup.value - speedup.low) / speedup.value
+    if percent > 30:
+        low, high = (f"{end:.2g}" if end < 10 else f"{end:.0f}" for end in (speedup.low, speedup.high))
+        return f"{ratio(speedup.value)} ({low}-{high})"
     return f"{ratio(speedup.value)} ±{max(percent, 0.1):.{1 if percent < 9.95 else 0}f}%"
 
 
@@ -50,6 +53,11 @@ def size(size_bytes: int) -> str:
         if size_bytes >= 1 << shift:
             return f"{significant(size_bytes / (1 << shift))} {unit}"
     return f"{size_bytes} B"
+
+
+def moment(created: str) -> str:
+    """A record's time, to the second."""
+    return f"{one_line(created[:19]).replace('T', ' ')} UTC"
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
