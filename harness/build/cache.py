@@ -62,7 +62,9 @@ def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
 
 def discard(key: str) -> None:
     """Remove an entry that turned out to be damaged."""
-    _remove(_folder("entries") / key)
+    with suppress(OSError):
+        _folder("drafts").mkdir(exist_ok=True)
+        _remove(_folder("entries") / key)
 
 
 def export_entries(keys: Sequence[str]) -> bytes:

@@ -1,4 +1,4 @@
-"""Reads from a stock command what g++ needs to compile the same host code. An unknown flag rules the fast routes out."""
+"""Reads from a stock command what g++ needs to compile the same host code. An unknown flag rules that out."""
 
 import os
 import re

@@ -45,7 +45,7 @@ class FileNames:
 
 
 def by_file(preprocessed: str) -> dict[str, FileNames]:
-    """What each header in a preprocessor's output declares globally and directly in `torch`. It errs on the long side."""
+    """What each header in a preprocessor's output declares globally and directly in `torch`, or a little more."""
     parts = _MARKER.split(preprocessed)
     texts = defaultdict(list)
     for file, text in zip(parts[1::2], parts[2::2], strict=True):

@@ -14,6 +14,7 @@ from harness.build.tokens import Edit, Token, Unsure, apply, closing, lex
 
 _DEVICE_SPACES = {"__device__", "__constant__", "__shared__", "__managed__"}
 _ANY_DEVICE = {*_DEVICE_SPACES, "__global__"}
+_INLINE = ("inline", "__inline__", "__forceinline__")
 _BUILT_INS = {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"}
 _DEVICE_NAMESPACES = ("nvcuda", "wmma", "cooperative_groups", "cub")
 _TORCH_WORD = re.compile(r"(?:torch|at|c10|py|pybind11)::(?!$|Half$|BFloat16$).*|namespace (?:torch|at|c10)")
@@ -54,7 +55,7 @@ class Split:
     def defines_for_linking(self, name: str) -> bool:
         """Whether `name` is an ordinary global host function, which another file could call."""
         items = [item for item in self._source.declarations if name in item.names]
-        hidden = {"static", "inline", "__inline__", "__forceinline__", "extern", "template", "__attribute__"}
+        hidden = {*_INLINE, "static", "extern", "template", "__attribute__"}
         return bool(items) and not any(
             item.nested or self._kinds[item] != "host" or hidden & self._source.words(item.specifiers) for item in items
         )
@@ -154,9 +155,9 @@ class Split:
             if _has_device_only(visible):
                 raise Unsure("host code needs a class with device-only parts")
             edits += self._launch_edits(visible)
-            if item.function and item in self.device_declarations and item.body < len(item.tokens):
-                if not source.words(item.specifiers) & {"inline", "__inline__", "__forceinline__", "template"}:
-                    edits.append(self._add_specifier(item, "inline "))  # nvcc's half defines it too
+            in_both = item.function and item in self.device_declarations and item.body < len(item.tokens)
+            if in_both and not source.words(item.specifiers) & {*_INLINE, "static", "constexpr", "template"}:
+                edits.append(self._add_specifier(item, "inline "))
         for directive, parts_of_line in source.directives.items():
             header = source.includes.get(directive, "")
             if header in UMBRELLAS or is_device_header(header):
@@ -172,7 +173,7 @@ class Split:
         for kernel in self._kernels:
             private = [token for token in kernel.specifiers if token.text in ("static", "inline")]
             rest = [token for token in kernel.specifiers if token not in private]
-            if self._source.words(rest) & {"static", "inline", "__forceinline__", "__inline__"}:
+            if self._source.words(rest) & {"static", *_INLINE}:
                 raise Unsure("a kernel's linkage cannot be changed")
             yield from (Edit(token.start, token.end, "") for token in private)
         for token in self._source.unnamed_namespaces:
@@ -210,7 +211,7 @@ class Split:
                 raise Unsure(f"{text} may be called without a launch configuration")
 
     def _inside_macro_call(self, tokens: Sequence[Token], at: int) -> bool:
-        """There, the commas of `<<<a, b>>>` separate arguments. torch's dispatch macros are variadic and do not mind."""
+        """There, the commas of `<<<a, b>>>` separate arguments. torch's dispatch macros are variadic, so safe."""
         depth = 0
         for index in range(at, 0, -1):
             depth += (tokens[index].text == ")") - (tokens[index].text == "(")

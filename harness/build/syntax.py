@@ -44,9 +44,8 @@ class Declaration:
             after = texts[index + 1] if index + 1 < len(texts) else ""
             if texts[index] == "(" and after == "*" and not in_value:  # a function pointer
                 found.add(texts[index + 2])
-            elif self.tokens[index].kind == "name" and not in_value:
-                if after in (";", "=", "{", "[", ":", ",") or texts[index - 1] in _CLASS_KEYS:
-                    found.add(texts[index])
+            elif not in_value and (after in (";", "=", "{", "[", ":", ",") or texts[index - 1] in _CLASS_KEYS):
+                found.update([texts[index]] if self.tokens[index].kind == "name" else [])
         return frozenset(found - {*_CLASS_KEYS, *_ATTRIBUTES})
 
 
@@ -153,7 +152,7 @@ def _scope_opening(texts: list[str]) -> int | None:
 
 
 def _outermost(tokens: Sequence[Token], start: int) -> Iterator[int]:
-    """The indices from `start` that are outside all brackets, and outside the angle brackets of a declaration's head."""
+    """The indices from `start` outside all brackets, the angle brackets of a declaration's head included."""
     index, angles, in_head = start, 0, True
     while index < len(tokens):
         text = tokens[index].text

@@ -4,6 +4,16 @@
 #include <math.h>
 #include <stdlib.h>
 
+// These concern only the device half.
+#undef __launch_bounds__
+#undef __cluster_dims__
+#undef __maxnreg__
+#undef __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __maxnreg__(...)
+#define __grid_constant__
+
 // nvcc turns `kernel<<<...>>>(arguments)` into this call followed by `kernel(arguments)`.
 extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block = 1, size_t shared_bytes = 0,
                                                 struct CUstream_st* stream = 0);
