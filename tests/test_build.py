@@ -107,6 +107,14 @@ def test_a_function_that_nothing_defines_is_a_compile_error():
     )
 
 
+def test_a_missing_header_is_looked_for_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    source = tiny(extra="#include <installed_later.h>")
+    assert run(source).error.summary.startswith(f"mine.py:{line_of(source, 'installed_later')}: error: ")
+    (tmp_path / "installed_later.h").touch()
+    assert run(source).ext.answer() == 7
+
+
 def test_a_timeout_is_not_cached():
     source = tiny()
     assert isinstance(run(source, timeout_s=0.01).error, BuildTimeout)

@@ -60,6 +60,8 @@ def _build(recipe: Recipe, timeout_s: float, folder: Path) -> dict[str, object]:
                 objects = routes.stock(recipe, compiler)
                 _link(recipe, objects, runner, folder)
         except Rejected as rejection:
+            if not rejection.lasting:
+                raise
             return {"rejected": str(rejection)}
     return {
         "method": max((item.method for item in objects), key=routes.METHODS.index),

@@ -45,7 +45,7 @@ class Planner:
         self._macros_before = self._check_order()
 
     def precompiled(self, *, light: bool) -> Job:
-        """A C++ source against the precompiled header, with light bindings or with pybind11's own."""
+        """A C++ source against the precompiled header, alone if `light`, else with as much more as it needs."""
         words = self._source.words([*self._source.code, *self._source.conditions])
         text = apply(self._source.text, self._without(UMBRELLAS))
         return self._host(f"#line 1\n{text}", words, "pch", light=light)
@@ -114,14 +114,18 @@ class Planner:
         binds = light and (binds or (self._full and _MODULE in words))
         self._wait_for_set_up(binds=binds)
         self._check_macros()
-        if self._full:
-            hidden = self._index.types if light else self._index.bindings
-            self._refuse(self._touched(hidden, words, source.declarations) - (_LIGHT_BINDINGS if binds else set()))
+        prelude = native("bind.h") if binds else ""
+        if self._full and light:
+            touched = self._touched(self._index.types, words, source.declarations)
+            self._refuse(touched - _LIGHT_BINDINGS if binds else touched)
+        elif self._full:
+            prelude = including(
+                FULL[:1] if self._touched(self._index.bindings, words, source.declarations) else BINDINGS
+            )
         elif not light:
             raise Unsure("it does not include the bindings' headers")
         if binds and any(re.match(r"pybind11/|torch/", name) for name in {*source.includes.values()} - {*UMBRELLAS}):
             raise Unsure("it includes more of the bindings' headers")
-        prelude = native("bind.h") if binds else "" if light else including(BINDINGS)
         command = [*flags.all, "-include", str(self._set_up.precompiled(flags)), "-x", "c++"]
         if self._unit.cuda:  # the folder that nvcc adds by itself
             command += ["-isystem", f"{toolchain.cuda_home()}/include/cccl"]

@@ -12,7 +12,7 @@ _CODE_GENERATION = re.compile(
     r"|math-errno|trapping-math|finite-math-only|unsafe-math-optimizations|strict-aliasing|omit-frame-pointer"
     r"|fp-contract=\w+|inline-functions)"
 )
-_HARMLESS = re.compile(r"-fPIC|-w|-W(?:all|extra|no-[\w-]+)")
+_HARMLESS = re.compile(r"-fPIC|-w|-l\w+|-W(?:all|extra|no-[\w-]+)")
 _DEVICE_SWITCH = re.compile(
     r"--?(?:use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(?:expt-)?extended-lambda"
     r"|extra-device-vectorization|restrict|res-usage|resource-usage|Wno-deprecated-gpu-targets)"

@@ -70,7 +70,7 @@ class SetUp:
 
         def make(folder: Path) -> None:
             (folder / "torch.h").write_text(text)
-            self.runner.run([*command, "-x", "c++-header", "torch.h", "-o", "torch.h.gch"], folder)
+            self.runner.run([*command, "-fmax-errors=1", "-x", "c++-header", "torch.h", "-o", "torch.h.gch"], folder)
 
         # It records where torch's headers are, and only the very same compiler can read it.
         compiler = Path(shutil.which(command[0]) or command[0]).stat().st_mtime_ns
@@ -83,7 +83,7 @@ class SetUp:
 
         def make(folder: Path) -> None:
             (folder / "binder.cpp").write_text(text)
-            self.runner.run([*command, "-c", "binder.cpp", "-o", "binder.o"], folder)
+            self.runner.run([*command, "-fmax-errors=1", "-c", "binder.cpp", "-o", "binder.o"], folder)
 
         return self._obtain(make, text, portable(command)) / "binder.o"
 

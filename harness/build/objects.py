@@ -40,6 +40,8 @@ class Compiler:
                 if not (folder / _OBJECT).exists():
                     raise Rejected(f"{log}\nerror: these flags produce no object file")
             except Rejected as rejection:
+                if not rejection.lasting:
+                    raise
                 (folder / _OBJECT).unlink(missing_ok=True)
                 log = str(rejection)
             (folder / _LOG).write_text(log, "utf-8", "replace")

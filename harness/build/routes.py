@@ -81,9 +81,11 @@ class _Ladder:
         if self.planner is None:
             return
         route = self.planner.split if self._unit.cuda else self.planner.precompiled
-        for light in (True, False) if _PYBIND.search(self._unit.text) else (True,):
-            if job := _planned(self._unit.name, partial(route, light=light)):
-                yield job
+        if light := _planned(self._unit.name, partial(route, light=True)):
+            yield light
+        more_may_help = not light or _PYBIND.search(self._unit.text)
+        if more_may_help and (job := _planned(self._unit.name, partial(route, light=False))):
+            yield job
         if self._unit.cuda and (job := _planned(self._unit.name, self.planner.trimmed)):
             yield job
 

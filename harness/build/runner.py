@@ -36,6 +36,11 @@ _MACHINE_FAULT = re.compile(
 class Rejected(Exception):
     """A compiler refused its input. The message is its output."""
 
+    @property
+    def lasting(self) -> bool:
+        """False for a missing header or library, which may be installed before the next try."""
+        return not re.search(r"No such file or directory|cannot find -l", str(self))
+
 
 class Runner:
     """Safe to use from several threads."""
