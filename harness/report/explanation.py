@@ -113,15 +113,16 @@ def _timings(screen: Screen, record: Record) -> None:
 
 def _profile(screen: Screen, profile: Profile) -> None:
     screen.heading(f"One call in {profile.mode} mode")
+    columns = max(20, screen.console.width - 32)  # for a name, so that each kernel has one line
     rows = [
-        *_kernel_rows("solution", profile.launches, profile.peak_bytes),
+        *_kernel_rows("solution", profile.launches, profile.peak_bytes, columns),
         ("", "", "", ""),
-        *_kernel_rows("eager", profile.eager_launches, profile.eager_peak_bytes),
+        *_kernel_rows("eager", profile.eager_launches, profile.eager_peak_bytes, columns),
     ]
     screen.draw(table(("kernel (* its own)", "launches", "time", "share"), rows), indent=2)
 
 
-def _kernel_rows(who: str, launches: Sequence[Launch], peak_bytes: int) -> list[Sequence[str | Text]]:
+def _kernel_rows(who: str, launches: Sequence[Launch], peak_bytes: int, columns: int) -> list[Sequence[str | Text]]:
     total_us, kernels = speed.busy_us(launches), speed.kernels(launches)
     if rest := kernels[_MOST_KERNELS:]:
         sums = sum(kernel.launches for kernel in rest), sum(kernel.total_us for kernel in rest)
@@ -131,7 +132,7 @@ def _kernel_rows(who: str, launches: Sequence[Launch], peak_bytes: int) -> list[
         [Text(cell, "bold") for cell in totals],
         *(
             (
-                f"{'*' if kernel.own else ' '} {_name(kernel.name)}",
+                f"{'*' if kernel.own else ' '} {_name(kernel.name, columns)}",
                 str(kernel.launches),
                 wording.duration(kernel.total_us),
                 f"{kernel.total_us / (total_us or 1):.0%}",
@@ -141,12 +142,12 @@ def _kernel_rows(who: str, launches: Sequence[Launch], peak_bytes: int) -> list[
     ]
 
 
-def _name(kernel: str) -> str:
-    return wording.one_line(speed.short_name(kernel), 90)
+def _name(kernel: str, columns: int = 90) -> str:
+    return wording.one_line(speed.short_name(kernel), columns)
 
 
 def _list(screen: Screen, title: str, items: Sequence[str]) -> None:
     if items:
         screen.heading(title)
     for item in items:
-        screen.say(item, indent=2)
+        screen.say(f"- {item}", indent=2)
