@@ -120,7 +120,7 @@ class TestEverySolution:
         model, reference = build(solution, 256, 3, 128)
         x = torch.randn(1, 256, 1, device="cuda")
         assert_agrees(model, reference, x, modes=[False])
-        with pytest.raises(ValueError, match="more than one value"):
+        with pytest.raises(ValueError, match="value per channel"):
             model.train()(x)
 
 

@@ -71,31 +71,29 @@ __device__ uint32_t pack_half2(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// Rounds relu() of eight normalised values to fp16 and raises `peak`. Padding is zero after the ReLU.
-__device__ uint4 activate(const float (&value)[8], bool inside, float& peak) {
-  uint32_t pair[4];
-  float highest = peak;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float low = value[2 * i], high = value[2 * i + 1];
-    highest = fmaxf(highest, fmaxf(low, high));
+// Rounds relu() of two normalised values to fp16 and raises `peak`. Padding is zero after the ReLU.
+__device__ uint32_t activate(float low, float high, bool inside, float& peak) {
+  uint32_t pair;
 #if __CUDA_ARCH__ >= 800
-    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair[i]) : "f"(high), "f"(low));
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
-    pair[i] = pack_half2(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
+  pair = pack_half2(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
 #endif
-  }
-  peak = inside ? highest : peak;
-  return inside ? make_uint4(pair[0], pair[1], pair[2], pair[3]) : make_uint4(0, 0, 0, 0);
+  peak = inside ? fmaxf(peak, fmaxf(low, high)) : peak;
+  return inside ? pair : 0;
 }
 
 __device__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // ------------------------------------------------------------------------------------------------------- prepare
 
-__device__ void write_affine(const Call& call, int channel, double mean, float variance) {
+__device__ float2 fold_norm(const Call& call, int channel, double mean, float variance) {
   const float scale = call.gamma[channel] / sqrtf(variance + call.eps);
-  call.affine[channel] = make_float2(scale, call.beta[channel] - mean * scale);
+  return make_float2(scale, call.beta[channel] - mean * scale);
+}
+
+__device__ float2 fold_running_norm(const Call& call, int channel) {
+  return fold_norm(call, channel, call.running_mean[channel], call.running_var[channel]);
 }
 
 // One warp scales one output channel's weights into fp16's range and scatters them into fragment order.
@@ -152,10 +150,11 @@ __device__ void channel_statistics(const Call& call, int channel) {
     const int head = min(int(-(reinterpret_cast<uintptr_t>(row) / 4) % 4), call.length);
     const int vectors = (call.length - head) / 4;
     const int first = chunk % chunks_per_row * kTeam * kStatisticsLoads + lane % kTeam;
+    const float4* body = reinterpret_cast<const float4*>(row + head) + first;
     float4 loaded[kStatisticsLoads];
 #pragma unroll
     for (int i = 0; i < kStatisticsLoads; ++i)
-      if (first + kTeam * i < vectors) loaded[i] = __ldg(reinterpret_cast<const float4*>(row + head) + first + kTeam * i);
+      if (first + kTeam * i < vectors) loaded[i] = __ldg(body + kTeam * i);
     if (first < call.length - 4 * vectors) add(row[first < head ? first : first + 4 * vectors]);
 #pragma unroll
     for (int i = 0; i < kStatisticsLoads; ++i)
@@ -182,7 +181,7 @@ __device__ void channel_statistics(const Call& call, int channel) {
   const double deviations = total.y - total.x * total.x / samples;
   const float momentum = call.momentum < 0.f ? 1.f / (*call.batches_tracked + 1) : call.momentum;
   const float old_mean = call.running_mean[channel], old_variance = call.running_var[channel];
-  write_affine(call, channel, mean, deviations / samples);
+  call.affine[channel] = fold_norm(call, channel, mean, deviations / samples);
   call.running_mean[channel] = (1.f - momentum) * old_mean + momentum * float(mean);
   call.running_var[channel] = (1.f - momentum) * old_variance + momentum * float(deviations / (samples - 1));
 }
@@ -194,11 +193,10 @@ template <bool kTraining, int kWarps>
 __global__ void __launch_bounds__(32 * kWarps, 2) prepare(const __grid_constant__ Call call) {
   const int row = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (kTraining && row >= call.padded) return channel_statistics(call, blockIdx.x - call.padded / kWarps);
-  const bool from_running = !kTraining && row < call.channels;
-  const float mean = from_running ? call.running_mean[row] : 0.f, variance = from_running ? call.running_var[row] : 0.f;
   pack_row(call, row, lane);
-  if (lane == 0 && from_running) write_affine(call, row, mean, variance);
-  if (lane == 0 && row >= call.channels) call.affine[row] = make_float2(0.f, 0.f);
+  if (lane != 0) return;
+  if (row >= call.channels) call.affine[row] = make_float2(0.f, 0.f);
+  else if (!kTraining) call.affine[row] = fold_running_norm(call, row);
 }
 
 // Left to the convolution, because every block of `prepare` may read the old count.
@@ -240,7 +238,6 @@ __device__ float multiply(const Call& call, Shared& shared, const float* sample,
   // Warps beyond the last row repeat its work and store nothing.
   const uint4* packed = call.packed + size_t(min(first_row, call.padded - 32) / 16) * stages * 4 * 32 + lane;
   float raw[4][8], peak = 0.f;
-  float2 affine[8];
   bool inside[4];
   uint4 weights[4][2];
 
@@ -252,14 +249,14 @@ __device__ float multiply(const Call& call, Shared& shared, const float* sample,
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
       const float* source = sample + size_t(min(channel + c, call.channels - 1)) * call.length + position;
-      affine[c] = __ldg(call.affine + channel + c);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) raw[i][c] = inside[i] ? __ldg(source + 32 * i) : 0.f;
+      for (int i = 0; i < 4; ++i) raw[i][c] = inside[i] ? source[32 * i] : 0.f;
     }
   };
   const auto load_weights = [&](int stage, int step) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) weights[step][half] = __ldg(packed + ((half * stages + stage) * 4 + step) * 32);
+    for (int half = 0; half < 2; ++half) weights[step][half] = packed[((half * stages + stage) * 4 + step) * 32];
+    __syncwarp();  // or the compiler delays these loads until they are needed
   };
 
   load_input(0);
@@ -270,12 +267,14 @@ __device__ float multiply(const Call& call, Shared& shared, const float* sample,
 
   for (int stage = 0; stage < stages; ++stage) {
     auto& activations = shared.activations[stage % 2];
+    float2 affine[8];
+#pragma unroll
+    for (int c = 0; c < 8; ++c) affine[c] = __ldg(call.affine + stage % stages_per_tap * kDepth + 8 * warp + c);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float value[8];
-#pragma unroll
-      for (int c = 0; c < 8; ++c) value[c] = fmaf(raw[i][c], affine[c].x * scale, affine[c].y * scale);
-      activations[warp][32 * i + lane] = activate(value, inside[i], peak);
+      const auto value = [&](int c) { return fmaf(raw[i][c], affine[c].x * scale, affine[c].y * scale); };
+      const auto pair = [&](int c) { return activate(value(c), value(c + 1), inside[i], peak); };
+      activations[warp][32 * i + lane] = uint4{pair(0), pair(2), pair(4), pair(6)};
     }
     const int next = min(stage + 1, stages - 1);
     load_input(next);
@@ -335,7 +334,7 @@ __global__ void __launch_bounds__(256, 1) conv_general(const __grid_constant__ C
       epilogue[r] = __ldg(call.epilogue + row + r);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        residual[r][i] = exists(r, i) ? __ldg(call.x + offset + size_t(r) * call.length + 32 * i) : 0.f;
+        residual[r][i] = exists(r, i) ? call.x[offset + size_t(r) * call.length + 32 * i] : 0.f;
     }
     __syncwarp();
 #pragma unroll

@@ -6,13 +6,16 @@ residual. Batch and length are run-time values: each kernel is compiled at most 
 for the rest.
 """
 
+# Triton reads annotations as types, so the kernels' run-time arguments have none.
+# ruff: noqa: ANN001, ANN201
+
 import torch
 import triton
 import triton.language as tl
 from torch import nn
 
 # Tuned on an H200.
-STATISTICS = {"SAMPLES": 8, "POSITIONS": 512, "num_warps": 8}
+STATISTICS = {"SAMPLES": 8, "POSITIONS": 512, "num_warps": 16}
 ACTIVATE = {"POSITIONS": 64, "num_warps": 4}
 CONVOLVE = {"ROWS": 128, "POSITIONS": 128, "PIECE": 32, "num_warps": 8, "num_stages": 3, "maxnreg": 128}
 DEPTH = tl.constexpr(64)  # channels per tile of activations; the channels are padded to a multiple of it

@@ -72,22 +72,16 @@ __device__ uint32_t pack_half2(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// Rounds relu() of eight normalised values to fp16 and raises `peak`. Padding is zero after the ReLU.
-__device__ uint4 activate(const float (&value)[8], bool inside, float& peak) {
-  uint32_t pair[4];
-  float highest = peak;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float low = value[2 * i], high = value[2 * i + 1];
-    highest = fmaxf(highest, fmaxf(low, high));
+// Rounds relu() of two normalised values to fp16 and raises `peak`. Padding is zero after the ReLU.
+__device__ uint32_t activate(float low, float high, bool inside, float& peak) {
+  uint32_t pair;
 #if __CUDA_ARCH__ >= 800
-    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair[i]) : "f"(high), "f"(low));
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #else
-    pair[i] = pack_half2(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
+  pair = pack_half2(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
 #endif
-  }
-  peak = inside ? highest : peak;
-  return inside ? make_uint4(pair[0], pair[1], pair[2], pair[3]) : make_uint4(0, 0, 0, 0);
+  peak = inside ? fmaxf(peak, fmaxf(low, high)) : peak;
+  return inside ? pair : 0;
 }
 
 __device__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -97,12 +91,13 @@ __device__ uint32_t shared_address(const void* pointer) { return __cvta_generic_
 // conv_hopper keeps channels that are equal modulo 4 together, because their rows share an alignment.
 __device__ int hopper_channel(int row) { return (row & 128) + 4 * (row & 31) + (row >> 5 & 3); }
 
-// Along k it also swaps two bit fields, which frees the converters' reads of bank conflicts.
-__device__ int hopper_input_channel(int k) { return hopper_channel((k & ~30) | (k >> 2 & 6) | (k << 2 & 24)); }
-
-__device__ void write_affine(const Call& call, int channel, double mean, float variance) {
+__device__ float2 fold_norm(const Call& call, int channel, double mean, float variance) {
   const float scale = call.gamma[channel] / sqrtf(variance + call.eps);
-  call.affine[channel] = make_float2(scale, call.beta[channel] - mean * scale);
+  return make_float2(scale, call.beta[channel] - mean * scale);
+}
+
+__device__ float2 fold_running_norm(const Call& call, int channel) {
+  return fold_norm(call, channel, call.running_mean[channel], call.running_var[channel]);
 }
 
 // One warp scales one output channel's weights into fp16's range and scatters them into fragment order.
@@ -125,7 +120,7 @@ __device__ void pack_row(const Call& call, int row, int lane) {
 #pragma unroll 4
     for (int k = 2 * lane; k < call.padded; k += 64) {
       const auto scaled = [&](int column) {
-        const int index = (call.hopper ? hopper_input_channel(column) : column) * call.taps + tap;
+        const int index = (call.hopper ? hopper_channel(column) : column) * call.taps + tap;
         return index < count ? __ldg(weight + index) * scale : 0.f;
       };
       const int owner = row % 8 * 4 + k % 8 / 2, slot = row % 16 / 8 + k % 16 / 8 * 2;
@@ -160,10 +155,11 @@ __device__ void channel_statistics(const Call& call, int channel) {
     const int head = min(int(-(reinterpret_cast<uintptr_t>(row) / 4) % 4), call.length);
     const int vectors = (call.length - head) / 4;
     const int first = chunk % chunks_per_row * kTeam * kStatisticsLoads + lane % kTeam;
+    const float4* body = reinterpret_cast<const float4*>(row + head) + first;
     float4 loaded[kStatisticsLoads];
 #pragma unroll
     for (int i = 0; i < kStatisticsLoads; ++i)
-      if (first + kTeam * i < vectors) loaded[i] = __ldg(reinterpret_cast<const float4*>(row + head) + first + kTeam * i);
+      if (first + kTeam * i < vectors) loaded[i] = __ldg(body + kTeam * i);
     if (first < call.length - 4 * vectors) add(row[first < head ? first : first + 4 * vectors]);
 #pragma unroll
     for (int i = 0; i < kStatisticsLoads; ++i)
@@ -190,7 +186,7 @@ __device__ void channel_statistics(const Call& call, int channel) {
   const double deviations = total.y - total.x * total.x / samples;
   const float momentum = call.momentum < 0.f ? 1.f / (*call.batches_tracked + 1) : call.momentum;
   const float old_mean = call.running_mean[channel], old_variance = call.running_var[channel];
-  write_affine(call, channel, mean, deviations / samples);
+  call.affine[channel] = fold_norm(call, channel, mean, deviations / samples);
   call.running_mean[channel] = (1.f - momentum) * old_mean + momentum * float(mean);
   call.running_var[channel] = (1.f - momentum) * old_variance + momentum * float(deviations / (samples - 1));
 }
@@ -205,11 +201,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2) prepare(const __grid_constant_
 #endif
   const int row = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (kTraining && row >= call.padded) return channel_statistics(call, blockIdx.x - call.padded / kWarps);
-  const bool from_running = !kTraining && row < call.channels;
-  const float mean = from_running ? call.running_mean[row] : 0.f, variance = from_running ? call.running_var[row] : 0.f;
   pack_row(call, row, lane);
-  if (lane == 0 && from_running) write_affine(call, row, mean, variance);
-  if (lane == 0 && row >= call.channels) call.affine[row] = make_float2(0.f, 0.f);
+  if (call.hopper || lane != 0) return;  // in eval mode conv_hopper folds the norm itself, and so starts sooner
+  if (row >= call.channels) call.affine[row] = make_float2(0.f, 0.f);
+  else if (!kTraining) call.affine[row] = fold_running_norm(call, row);
 }
 
 // Left to the convolution, because every block of `prepare` may read the old count.
@@ -251,7 +246,6 @@ __device__ float multiply(const Call& call, Shared& shared, const float* sample,
   // Warps beyond the last row repeat its work and store nothing.
   const uint4* packed = call.packed + size_t(min(first_row, call.padded - 32) / 16) * stages * 4 * 32 + lane;
   float raw[4][8], peak = 0.f;
-  float2 affine[8];
   bool inside[4];
   uint4 weights[4][2];
 
@@ -263,14 +257,14 @@ __device__ float multiply(const Call& call, Shared& shared, const float* sample,
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
       const float* source = sample + size_t(min(channel + c, call.channels - 1)) * call.length + position;
-      affine[c] = __ldg(call.affine + channel + c);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) raw[i][c] = inside[i] ? __ldg(source + 32 * i) : 0.f;
+      for (int i = 0; i < 4; ++i) raw[i][c] = inside[i] ? source[32 * i] : 0.f;
     }
   };
   const auto load_weights = [&](int stage, int step) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) weights[step][half] = __ldg(packed + ((half * stages + stage) * 4 + step) * 32);
+    for (int half = 0; half < 2; ++half) weights[step][half] = packed[((half * stages + stage) * 4 + step) * 32];
+    __syncwarp();  // or the compiler delays these loads until they are needed
   };
 
   load_input(0);
@@ -281,12 +275,14 @@ __device__ float multiply(const Call& call, Shared& shared, const float* sample,
 
   for (int stage = 0; stage < stages; ++stage) {
     auto& activations = shared.activations[stage % 2];
+    float2 affine[8];
+#pragma unroll
+    for (int c = 0; c < 8; ++c) affine[c] = __ldg(call.affine + stage % stages_per_tap * kDepth + 8 * warp + c);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float value[8];
-#pragma unroll
-      for (int c = 0; c < 8; ++c) value[c] = fmaf(raw[i][c], affine[c].x * scale, affine[c].y * scale);
-      activations[warp][32 * i + lane] = activate(value, inside[i], peak);
+      const auto value = [&](int c) { return fmaf(raw[i][c], affine[c].x * scale, affine[c].y * scale); };
+      const auto pair = [&](int c) { return activate(value(c), value(c + 1), inside[i], peak); };
+      activations[warp][32 * i + lane] = uint4{pair(0), pair(2), pair(4), pair(6)};
     }
     const int next = min(stage + 1, stages - 1);
     load_input(next);
@@ -346,7 +342,7 @@ __global__ void __launch_bounds__(256, 1) conv_general(const __grid_constant__ C
       epilogue[r] = __ldg(call.epilogue + row + r);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        residual[r][i] = exists(r, i) ? __ldg(call.x + offset + size_t(r) * call.length + 32 * i) : 0.f;
+        residual[r][i] = exists(r, i) ? call.x[offset + size_t(r) * call.length + 32 * i] : 0.f;
     }
     __syncwarp();
 #pragma unroll
@@ -390,7 +386,7 @@ struct Shared {
   float raw[kStages][128][kPitch];            // this block's half of x; later the residual, then the output
   uint4 activations[kStages][32][kWidth];     // all 256 channels, as wgmma's unswizzled 8 x 8 core matrices
   uint32_t weights[2][kSharedSteps][2][256];  // [warpgroup][step][half of k][64 rows x 4 pairs]
-  float2 epilogue[128];
+  float2 affine[128], epilogue[128];
   Barriers barriers[2];  // one set for each pass
   float peaks[8];
 };
@@ -419,17 +415,24 @@ __device__ uint32_t cluster_address(const void* pointer, int rank) {
   return address;
 }
 
+// True in one lane. Unlike a test of the lane, it lets the compiler keep a copy's operands in uniform registers.
+__device__ bool elected() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred one; elect.sync _|one, ~0; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
+  return chosen;
+}
+
+__device__ void store_matrices(uint32_t address, const uint32_t (&v)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               ::"r"(address), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+}
+
 __device__ void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Orders this warp's use of shared memory before a copy or a wgmma that follows.
 __device__ void hand_to_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncwarp();
-}
-
-// Written out, because the compiler splits a float4 assignment here into four stores.
-__device__ void store(float* target, float4 v) {
-  asm volatile("st.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
 }
 
 __device__ void wait_for_prepare() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -459,29 +462,38 @@ __device__ void wgmma(float (&sums)[32], uint64_t a, uint64_t b) {
   asm volatile(WGMMA("%34") ", 0; }" : SUMS : "l"(b), "r"(1), "l"(a));
 }
 
+// A cluster walks tiles that lie one dilation apart, so each serves as all three taps in turn. An empty tile between
+// two samples pads both.
 struct Tile {
-  int sample, origin, width;
-};
+  int sample, origin;
 
-// A cluster's share of the work. Its tiles lie one dilation apart, so each serves as all three taps in turn, and
-// an empty tile between two samples pads both. Tiles 1 to `outputs` are computed; 0 and `outputs + 1` are only read.
-struct Walk {
-  unsigned period, first, outputs;
-  int strip;
+  __device__ static int strip() { return blockIdx.x / 2 * kWidth; }
 
-  __device__ explicit Walk(const Call& call) {
-    period = ceil_div(call.length, call.dilation) + 1;
-    strip = blockIdx.x / 2 * kWidth;
-    const unsigned long long tiles = 1ull * call.batch * period;
-    first = tiles * blockIdx.y / gridDim.y;
-    const unsigned last = tiles * (blockIdx.y + 1) / gridDim.y;
-    outputs = last - first - (last % period == 0);
+  // Zero or less for an empty tile. Do not clamp it: ptxas 13.0 miscompiles `max(min(n, 64), 0) == 64`.
+  __device__ int width(const Call& call) const {
+    return min(call.length - origin, min(call.dilation - strip(), kWidth));
   }
 
-  __device__ Tile tile(const Call& call, unsigned index) const {
-    const int sample = (first + index) / period, step = (first + index) % period;
-    const int origin = (step - 1) * call.dilation + strip;
-    return {sample, origin, step ? max(min(min(call.length - origin, call.dilation - strip), kWidth), 0) : 0};
+  __device__ Tile next(const Call& call) const {
+    return origin - strip() < call.length ? Tile{sample, origin + call.dilation} : Tile{sample + 1, strip()};
+  }
+
+  // The tensor map sees four channels as one row, whose stride is a multiple of 16 bytes at any length.
+  __device__ int map_row() const { return 64 * sample + blockIdx.x % 2 * 32; }
+  __device__ int map_column(const Call& call, int phase) const { return phase * call.length + origin; }
+};
+
+// A cluster's share of the work. Tiles 1 to `outputs` are computed; 0 and `outputs + 1` are only read.
+struct Walk {
+  Tile start;
+  unsigned outputs;
+
+  __device__ explicit Walk(const Call& call) {
+    const unsigned period = ceil_div(call.length, call.dilation) + 1, tiles = call.batch * period;
+    const auto boundary = [&](unsigned i) { return tiles / gridDim.y * i + tiles % gridDim.y * i / gridDim.y; };
+    const unsigned first = boundary(blockIdx.y), last = boundary(blockIdx.y + 1), before = first + period - 1;
+    start = {int(before / period) - 1, int(before % period) * call.dilation + Tile::strip()};
+    outputs = last - first - (last % period == 0);
   }
 };
 
@@ -491,36 +503,56 @@ __device__ float second_pass_scale(const Shared& shared) {
   return needs_scaling(peak) ? scale_for(peak) : 0.f;
 }
 
-// Normalises this block's 128 channels of every tile and gives the fp16 result to both blocks of the cluster.
-__device__ float convert(const Call& call, Shared& shared, Barriers& barriers, const Walk& walk, float scale) {
-  const int rank = blockIdx.x % 2, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  const int first_group = 16 * rank + 4 * warp, group = first_group + lane / 8;
+// Normalises a warp's 32 channels of one tile.
+template <bool kFullWidth>
+__device__ void convert_tile(Shared& shared, int stage, int warp, int shift, int width, float& peak) {
+  const int lane = threadIdx.x % 32;
+  const float* raw = &shared.raw[stage][32 * warp + lane % 4 * 2][shift + lane / 4];
+  const float4* affine = reinterpret_cast<const float4*>(shared.affine + 32 * warp) + lane % 4;
   // This order of columns hands a multiplying thread positions 4 apart, so its epilogue has no bank conflicts.
-  const int position = lane % 8, column = position % 4 * 2 + position / 4;
-  float2 affine[8];
+  const int column = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
+  const int inside = (width - lane / 4 + 7) >> 3;
+  uint32_t target = shared_address(&shared.activations[stage][blockIdx.x % 2 * 16 + 4 * warp][column]);
+#pragma unroll 1  // this warpgroup has 40 registers
+  for (int group = 0; group < 4; ++group, raw += 8 * kPitch, affine += 4, target += kWidth * sizeof(uint4)) {
+    const float4 norm = *affine;
+    float low[8], high[8];
 #pragma unroll
-  for (int c = 0; c < 8; ++c) {
-    affine[c] = __ldcg(call.affine + hopper_input_channel(8 * group) + hopper_input_channel(c));
-    affine[c] = make_float2(affine[c].x * scale, affine[c].y * scale);
+    for (int i = 0; i < 8; ++i) low[i] = raw[8 * i], high[i] = raw[kPitch + 8 * i];
+    __syncwarp();  // keeps the loads together: the compiler would otherwise wait for them one by one
+    uint32_t pairs[2][4];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      pairs[i / 4][i % 4] = activate(fmaf(low[i], norm.x, norm.y), fmaf(high[i], norm.z, norm.w),
+                                     kFullWidth || i < inside, peak);
+    store_matrices(target, pairs[0]);
+    store_matrices(target + 32 * sizeof(uint4), pairs[1]);
   }
+}
+
+// Normalises this block's 128 channels of every tile and gives the fp16 result to both blocks of the cluster.
+__device__ float convert(const Call& call, Shared& shared, Barriers& barriers, int warp, float scale) {
+  const int rank = blockIdx.x % 2, row = threadIdx.x % 128, channel = hopper_channel(128 * rank + row);
+  const Walk walk(call);
+  if (call.training) wait_for_prepare();
+  const float2 affine = call.training ? __ldcg(call.affine + channel) : fold_running_norm(call, channel);
+  shared.affine[row] = make_float2(affine.x * scale, affine.y * scale);
+  __syncwarp();
+
   float peak = 0.f;
-  for (unsigned index = 0; index < walk.outputs + 2; ++index) {
-    const Tile tile = walk.tile(call, index);
-    const int stage = index % kStages, shift = (warp * call.length + tile.origin) & 3;
-    const float* raw = &shared.raw[stage][32 * warp + lane / 8 * 2][shift + position];
+  Tile tile = walk.start;
+#pragma unroll 1
+  for (unsigned index = 0; index < walk.outputs + 2; ++index, tile = tile.next(call)) {
+    const int stage = index % kStages, shift = tile.map_column(call, warp) & 3, width = tile.width(call);
+    uint4* part = shared.activations[stage][16 * rank + 4 * warp];
     barrier_wait(barriers.raw_full, index);
     if (index >= kStages) barrier_wait(barriers.activations_empty, index - kStages);
-#pragma unroll 1  // this warpgroup has 40 registers
-    for (int i = 0; i < kWidth; i += 8) {
-      float value[8];
-#pragma unroll
-      for (int c = 0; c < 8; ++c) value[c] = fmaf(raw[(c / 2 * 8 + c % 2) * kPitch + i], affine[c].x, affine[c].y);
-      shared.activations[stage][group][i + column] = activate(value, i + position < tile.width, peak);
-    }
+    if (width == kWidth) convert_tile<true>(shared, stage, warp, shift, width, peak);
+    else if (width > 0) convert_tile<false>(shared, stage, warp, shift, width, peak);
+    else for (int i = threadIdx.x % 32; i < 4 * kWidth; i += 32) part[i] = uint4{};
     hand_to_async_proxy();
-    if (lane == 0) {
+    if (elected()) {
       constexpr int kBytes = 4 * kWidth * sizeof(uint4);
-      const uint4* part = shared.activations[stage][first_group];
       asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                    ::"r"(cluster_address(part, rank ^ 1)), "r"(shared_address(part)), "n"(kBytes),
                    "r"(cluster_address(&barriers.activations_full[stage], rank ^ 1)) : "memory");
@@ -530,15 +562,13 @@ __device__ float convert(const Call& call, Shared& shared, Barriers& barriers, c
   return peak;
 }
 
-__device__ void converter_role(const Call& call, Shared& shared) {
-  const Walk walk(call);
-  wait_for_prepare();
+__device__ void converter_role(const Call& call, Shared& shared, int warp) {
   float scale = 1.f;
 #pragma unroll 1
   for (int pass = 0; pass < 2 && scale != 0.f; ++pass) {
-    const float peak = warp_max(convert(call, shared, shared.barriers[pass], walk, scale));
+    const float peak = warp_max(convert(call, shared, shared.barriers[pass], warp, scale));
     if (pass == 0 && threadIdx.x % 32 < 2) {
-      const float* slot = &shared.peaks[blockIdx.x % 2 * 4 + threadIdx.x / 32 % 4];
+      const float* slot = &shared.peaks[blockIdx.x % 2 * 4 + warp];
       asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(cluster_address(slot, threadIdx.x % 2)), "f"(peak)
                    : "memory");
     }
@@ -546,6 +576,26 @@ __device__ void converter_role(const Call& call, Shared& shared) {
     scale = second_pass_scale(shared);
   }
 }
+
+// The aligned part of a warp's finished rows, on its way from shared to global memory, two rows at a time.
+struct Outbox {
+  float* target;
+  uint32_t source;
+  bool active;
+
+  __device__ float4 read(int pair) const {
+    float4 v;
+    asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "r"(source + pair * 2 * kPitch * 4) : "memory");
+    return v;
+  }
+
+  __device__ void write_next(const Call& call, float4 v) {
+    asm volatile("{ .reg .pred active; setp.ne.b32 active, %5, 0; @active st.global.v4.f32 [%0], {%1,%2,%3,%4}; }"
+                 ::"l"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(int(active)));
+    target += 8ll * call.length;
+  }
+};
 
 // Each multiplying warp owns 16 channels: it fetches their x, computes their output and stores it.
 struct Multiplier {
@@ -555,26 +605,34 @@ struct Multiplier {
   const Walk walk;
   const int warp, lane;
 
-  // The tensor map sees four channels as one row, whose stride is a multiple of 16 bytes at any length.
-  __device__ int map_row(const Tile& tile) const { return 64 * tile.sample + blockIdx.x % 2 * 32 + warp % 2 * 16; }
-  __device__ int map_column(const Tile& tile) const { return warp / 2 * call.length + tile.origin; }
+  __device__ int map_row(const Tile& tile) const { return tile.map_row() + warp % 2 * 16; }
+  __device__ int map_column(const Tile& tile) const { return tile.map_column(call, warp / 2); }
 
-  __device__ void fetch(Barriers& barriers, unsigned index) const {
-    if (index >= walk.outputs + 2) return;
-    const Tile tile = walk.tile(call, index);
+  __device__ void fetch(Barriers& barriers, unsigned index, const Tile& tile) const {
     uint64_t& full = barriers.raw_full[index % kStages];
-    if (lane != 0) return;
-    barrier_expect(full, tile.width ? 16 * kPitch * sizeof(float) : 0);
-    if (tile.width)
-      asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if (index >= walk.outputs + 2) return;
+    if (tile.width(call) > 0 && elected())
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%4], %5;"
+                   "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                    " [%0], [%1, {%2, %3}], [%4];"
-                   ::"r"(shared_address(shared.raw[index % kStages][16 * warp])), "l"(&map), "r"(map_column(tile) & ~3),
-                   "r"(map_row(tile)), "r"(shared_address(&full)) : "memory");
+                   ::"r"(shared_address(shared.raw[index % kStages][16 * warp])), "l"(&map),
+                   "r"(map_column(tile) & ~3), "r"(map_row(tile)), "r"(shared_address(&full)),
+                   "n"(16 * kPitch * 4) : "memory");
+    __syncwarp();
+    // Every lane arrives, because every lane wrote to this place. racecheck does not accept one lane for the warp.
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&full)) : "memory");
+  }
+
+  __device__ Tile stages_after(Tile tile) const {
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) tile = tile.next(call);
+    return tile;
   }
 
   __device__ void fill_pipeline(Barriers& barriers) const {
+    Tile tile = walk.start;
 #pragma unroll 1
-    for (int index = 0; index < kStages; ++index) fetch(barriers, index);
+    for (int index = 0; index < kStages; ++index, tile = tile.next(call)) fetch(barriers, index, tile);
   }
 
   __device__ void load_weights(uint4 (&weights)[kSteps - kSharedSteps]) const {
@@ -598,16 +656,23 @@ struct Multiplier {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
   }
 
-  template <int kTap>
-  __device__ void multiply(float (&sums)[32], const uint4 (&weights)[kSteps - kSharedSteps], unsigned index) const {
-    const uint32_t activations = descriptor_start(shared.activations[(index + kTap - 1) % kStages]);
+  // Issues steps [kBegin, kEnd), all of one tap, as one group. The previous tile's stores go out between the first
+  // tap's steps, where the warp would only wait for the tensor cores.
+  template <int kBegin, int kEnd>
+  __device__ void multiply(float (&sums)[32], const uint4 (&weights)[kSteps - kSharedSteps], unsigned index,
+                           Outbox& outbox) const {
+    const uint32_t activations = descriptor_start(shared.activations[(index + kBegin / 16 - 1) % kStages]);
     const uint32_t spare = descriptor_start(shared.weights[warp / 4]);
+    float4 leaving[2];
     asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory");
 #pragma unroll
-    for (int k = 0; k < 16; ++k) {
-      const int step = 16 * kTap + k, spare_step = step - (kSteps - kSharedSteps);
-      if (spare_step < 0) wgmma(sums, weights[step], descriptor(activations + 128 * k), step > 0);
-      else wgmma(sums, descriptor(spare + 128 * spare_step), descriptor(activations + 128 * k));
+    for (int step = kBegin; step < kEnd; ++step) {
+      if (step < 16 && step % 4 == 0) leaving[0] = outbox.read(step / 2), leaving[1] = outbox.read(step / 2 + 1);
+      const int spare_step = step - (kSteps - kSharedSteps);
+      const uint64_t b = descriptor(activations + step % 16 * 128);
+      if (spare_step < 0) wgmma(sums, weights[step], b, step > 0);
+      else wgmma(sums, descriptor(spare + 128 * spare_step), b);
+      if (step < 16 && step % 4 == 3) outbox.write_next(call, leaving[0]), outbox.write_next(call, leaving[1]);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
@@ -619,10 +684,9 @@ struct Multiplier {
   }
 
   // Adds the convolution to the residual in place. Shared and global rows have the same alignment, so all but the
-  // ends of a row leave as 16-byte stores.
-  __device__ void finish(Barriers& barriers, unsigned index, const float (&sums)[32], float unscale) const {
-    const Tile tile = walk.tile(call, index);
-    const int begin = map_column(tile) & 3, end = begin + tile.width;
+  // ends of a row can leave as 16-byte stores. The ends are stored here.
+  __device__ Outbox finish(unsigned index, const Tile& tile, const float (&sums)[32], float unscale) const {
+    const int begin = map_column(tile) & 3, end = begin + tile.width(call);
     float(*rows)[kPitch] = &shared.raw[index % kStages][16 * warp];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -632,50 +696,49 @@ struct Multiplier {
       for (int i = 0; i < 16; ++i)
         residual[4 * i] += fmaf(sums[i / 2 * 4 + 2 * half + i % 2], epilogue.x * unscale, epilogue.y);
     }
-    __syncwarp();
-
-    const int column = lane % 16 * 4, edge = lane & 4 ? (end & ~3) + lane % 4 : lane % 4;
-    const bool has_edge = edge >= begin && edge < end && (lane & 4 ? end > 3 || !begin : begin > 0);
-    float4 body[8];
-    float edges[4];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) body[i] = reinterpret_cast<const float4&>(rows[2 * i + lane / 16][column]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) edges[i] = has_edge ? rows[4 * i + lane / 8][edge] : 0.f;
     hand_to_async_proxy();
-    fetch(barriers, index + kStages);
 
     const int stride = 4 * call.length;
     float* out = call.out + 1ll * map_row(tile) * stride + (map_column(tile) & ~3);
-    if (column >= begin && column + 4 <= end) {
-      float* target = out + lane / 16 * stride + column;
-#pragma unroll
-      for (int i = 0; i < 8; ++i, target += 2ll * stride) store(target, body[i]);
-    }
-    if (has_edge) {
+    const int column = lane % 16 * 4, edge = lane & 4 ? (end & ~3) + lane % 4 : lane % 4;
+    if (edge >= begin && edge < end && (lane & 4 ? end > 3 || !begin : begin > 0)) {
       float* target = out + 1ll * (lane / 8) * stride + edge;
+      float edges[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) edges[i] = rows[4 * i + lane / 8][edge];
 #pragma unroll
       for (int i = 0; i < 4; ++i, target += 4ll * stride) *target = edges[i];
     }
     __syncwarp();
+    const bool active = column >= begin && column + 4 <= end;
+    return {out + lane / 16 * stride + column, shared_address(&rows[lane / 16][column]), active};
   }
 
   __device__ void run_pass(Barriers& barriers, const uint4 (&weights)[kSteps - kSharedSteps], float unscale) const {
+    Tile tile = walk.start, ahead = stages_after(tile);
     barrier_wait(barriers.activations_full, 0);
-    fetch(barriers, kStages);
+    fetch(barriers, kStages, ahead);  // tile 0 is no output, so its place is free already
     barrier_wait(barriers.activations_full, 1);
+    Outbox outbox = {nullptr, shared_address(shared.weights[warp / 4]), false};  // empty: what it reads is dropped
 #pragma unroll 1
-    for (unsigned index = 1; index <= walk.outputs; ++index) {
+    for (unsigned index = 1; index <= walk.outputs; ++index, ahead = ahead.next(call)) {
+      tile = tile.next(call);
       float sums[32];
-      multiply<0>(sums, weights, index);
-      multiply<1>(sums, weights, index);
+      multiply<0, 16>(sums, weights, index, outbox);
+      __syncwarp();
+      if (index > 1) fetch(barriers, index - 1 + kStages, ahead);
+      multiply<16, 20>(sums, weights, index, outbox);
       asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       release(barriers, index - 1);
+      multiply<20, 32>(sums, weights, index, outbox);
       barrier_wait(barriers.activations_full, index + 1);
-      multiply<2>(sums, weights, index);
+      multiply<32, 48>(sums, weights, index, outbox);
       asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS::"memory");
-      finish(barriers, index, sums, unscale);
+      outbox = finish(index, tile, sums, unscale);
     }
+#pragma unroll
+    for (int pair = 0; pair < 8; ++pair) outbox.write_next(call, outbox.read(pair));
+    hand_to_async_proxy();
   }
 
   __device__ void run() const {
@@ -705,7 +768,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x < 2 * kStages) {
     Barriers& barriers = shared.barriers[threadIdx.x / kStages];
-    barrier_init(barriers.raw_full[threadIdx.x % kStages], 8);
+    barrier_init(barriers.raw_full[threadIdx.x % kStages], 256);
     barrier_init(barriers.activations_full[threadIdx.x % kStages], 4);
     barrier_init(barriers.activations_empty[threadIdx.x % kStages], 16);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -716,7 +779,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     Multiplier{call, map, shared, Walk(call), warp, int(threadIdx.x % 32)}.run();
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    converter_role(call, shared);
+    converter_role(call, shared, warp - 8);
   }
 #else
   __trap();
@@ -727,8 +790,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 bool supports(const Call& call, int device) {
   int major;
   check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "reading the compute capability");
-  return major == 9 && call.channels == 256 && call.taps == 3 && call.dilation >= 16 && call.length < 1 << 28 &&
-         (reinterpret_cast<uintptr_t>(call.x) | reinterpret_cast<uintptr_t>(call.out)) % 16 == 0;
+  return major == 9 && call.channels == 256 && call.taps == 3 && call.dilation >= 16 && call.length < 1 << 27 &&
+         call.dilation < 1 << 27 && (uintptr_t(call.x) | uintptr_t(call.out)) % 16 == 0;
 }
 
 CUtensorMap input_map(const Call& call) {
@@ -744,7 +807,7 @@ CUtensorMap input_map(const Call& call) {
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, const_cast<float*>(call.x), sizes,
                                  stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-                                 CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
   return map;
 }
@@ -756,7 +819,8 @@ void launch(const Call& call, int device, cudaStream_t stream) {
         "reserving shared memory");
   const int strips = ceil_div(min(call.dilation, call.length), kWidth);
   const int tiles = call.batch * ceil_div(call.length, call.dilation);
-  const int walks = max(1, min(processors / 2 / strips, tiles));
+  // The fewest walks that finish in the same time: each extra one reads two more tiles.
+  const int walks = ceil_div(tiles, ceil_div(tiles, max(1, processors / 2 / strips)));
 
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeClusterDimension;
