@@ -4,6 +4,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from harness import Evaluator, Settings
 from harness.device.cards import gpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,3 +28,10 @@ def pytest_unconfigure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpus():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def evaluator():
+    """On the GPU where there is one, so that the same tests cover both devices."""
+    with Evaluator(Settings(time_budget_s=0.01, timeout_s=60)) as made:
+        yield made

@@ -34,18 +34,42 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "mode": ("--mode", "the modes to check and time (default: both)", {"choices": MODES}),
     "precision": ("--precision", "cast floating-point inputs and weights", {"choices": tuple(PRECISIONS)}),
     "allow_tf32": ("--allow-tf32", "grant TF32 to matrix products, in the solution and the baseline", {}),
-    "compile_baseline": ("--baseline", "compile: time torch.compile as well", {"type": _baseline, "metavar": "{eager,compile}"}),
+    "compile_baseline": (
+        "--baseline",
+        "compile: time torch.compile as well",
+        {"type": _baseline, "metavar": "{eager,compile}"},
+    ),
     "backward": ("--backward", "check gradients, and time forward plus backward", {}),
     "sanitize": ("--sanitize", "run compute-sanitizer too", {}),
     "kernelbench_rule": ("--kernelbench-rule", "add what KernelBench's own rule would say", {}),
     "stock_build": ("--stock-build", "build exactly as load_inline does, however slowly", {}),
     "seed": ("--seed", "repeat the trials of an earlier run", {"type": int, "metavar": "N"}),
-    "sizes": ("--sizes", "time at these jittered sizes, in the order get_inputs asks", {"type": _integers, "metavar": "N,N"}),
-    "timeout_s": ("--timeout", "bound on one solution's running (default: %(default)g)", {"type": float, "metavar": "SECONDS"}),
-    "build_timeout_s": ("--build-timeout", "bound on its builds (default: %(default)g)", {"type": float, "metavar": "SECONDS"}),
-    "time_budget_s": ("--time-budget", "sampling for each mode and shape (default: %(default)g)", {"type": float, "metavar": "SECONDS"}),
-    "memory_gib": ("--memory", "bound on its host memory (default: half the machine's)", {"type": float, "metavar": "GIB"}),
-}  # fmt: skip
+    "sizes": (
+        "--sizes",
+        "time at these jittered sizes, in the order get_inputs asks",
+        {"type": _integers, "metavar": "N,N"},
+    ),
+    "timeout_s": (
+        "--timeout",
+        "bound on one solution's running (default: %(default)g)",
+        {"type": float, "metavar": "SECONDS"},
+    ),
+    "build_timeout_s": (
+        "--build-timeout",
+        "bound on its builds (default: %(default)g)",
+        {"type": float, "metavar": "SECONDS"},
+    ),
+    "time_budget_s": (
+        "--time-budget",
+        "sampling for each mode and shape (default: %(default)g)",
+        {"type": float, "metavar": "SECONDS"},
+    ),
+    "memory_gib": (
+        "--memory",
+        "bound on its host memory (default: half the machine's)",
+        {"type": float, "metavar": "GIB"},
+    ),
+}
 
 
 def program() -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-CHUNK = 1 << 23
+CHUNK = {"cuda": 1 << 24, "cpu": 1 << 18}  # elements: few launches on a GPU, and within the cache on a CPU
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching flat pieces of tensors of one shape, in order, without copying a whole one."""
     first = tensors[0]
-    if first.numel() <= CHUNK:
+    most = CHUNK[first.device.type]
+    if first.numel() <= most:
         if first.numel():
             yield tuple(tensor.to(first.device).reshape(-1) for tensor in tensors)
     elif len(first) == 1:
         yield from chunks(*(tensor[0] for tensor in tensors))
     else:
-        rows = max(1, CHUNK // (first.numel() // len(first)))
+        rows = max(1, most // (first.numel() // len(first)))
         for pieces in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
             yield from chunks(*pieces)
 
@@ -60,6 +61,8 @@ def measure(tensor: torch.Tensor, origin: torch.Tensor | None = None) -> tuple[M
     return Magnitude(min(math.sqrt(squares / max(counted, 1)), largest), largest), counted == tensor.numel()
 
 
-def _norms(values: torch.Tensor) -> list[float]:
-    norms = torch.stack([torch.linalg.vector_norm(values), torch.linalg.vector_norm(values, math.inf)]).tolist()
-    return [norms[0], math.nan if math.isnan(norms[0]) else norms[1]]
+def _norms(values: torch.Tensor) -> tuple[float, float]:
+    """The 2-norm and the largest magnitude, which is not finite unless every value is."""
+    real = values.abs() if values.is_complex() else values
+    squares, low, high = torch.stack([real.square().sum(), *torch.aminmax(real)]).tolist()
+    return math.sqrt(squares), max(high, -low)

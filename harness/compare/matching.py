@@ -32,7 +32,7 @@ def match(reference: Sequence[Entry], solution: Sequence[Entry]) -> Matching:
                 pairs[wanted.name] = found
                 candidates.remove(found)
 
-    links, varied, redrawn = [], [], []
+    links, varied, redrawn = [], list[str](), list[str]()
     for wanted in (entry for entry in reference if entry.name in pairs):
         found = pairs[wanted.name]
         same_values = _same_values(wanted, found)
@@ -58,7 +58,7 @@ def _parts(wanted: list[Entry], free: list[Entry], reference: Sequence[Entry]) -
     """Constants that were concatenated or interleaved: they take the elements at their default, in order."""
     defaults, used, links = counted_defaults(reference), Counter[tuple[str, int]](), []
     for entry in (entry for entry in wanted if entry.varied and entry.default is not None):
-        which = defaults.index(entry.default)  # type: ignore[arg-type]
+        which = defaults.index(entry.default)
         for found in sorted(free, key=lambda found: found.kind != entry.kind):
             skip = used[found.name, which]
             if sum(found.counts[which : which + 1]) - skip >= _size(entry) and _family(found) == _family(entry):

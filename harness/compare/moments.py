@@ -1,4 +1,4 @@
-"""Judges a solution that draws random numbers of its own, which cannot agree with the reference's element by element."""
+"""Judges a solution that draws random numbers of its own, which cannot agree with the reference's one by one."""
 
 import torch
 

@@ -4,11 +4,12 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from time import perf_counter_ns
+from time import perf_counter_ns, sleep
 
 from harness.results.record import Launch
 
 _M_PERTURB = -6
+_LAUNCH_GAP_US, _STALL_US = 1.0, 6.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,19 @@ class TracedCall:
     def span_us(self) -> float:
         return max((launch.start_us + launch.duration_us for launch in self.launches), default=0.0)
 
+    @property
+    def time_us(self) -> float:
+        """The span, with each gap between back-to-back kernels counted alike.
+
+        That gap is 1 us in one process and 3 us in another that runs the same code. A longer one is a real stall.
+        """
+        excess_us = busy_until_us = 0.0
+        for launch in sorted(self.launches, key=lambda launch: launch.start_us):
+            gap_us = launch.start_us - busy_until_us
+            excess_us += gap_us - _LAUNCH_GAP_US if _LAUNCH_GAP_US < gap_us < _STALL_US else 0.0
+            busy_until_us = max(busy_until_us, launch.start_us + launch.duration_us)
+        return self.span_us - excess_us
+
 
 class Device:
     name = "cpu"
@@ -47,6 +61,7 @@ class Device:
 
     def start(self, spin_us: float, fill: Callable[[], object]) -> None:
         fill()
+        sleep(1e-4)  # both sides start on a fresh time slice, though the judge has been busy and the worker has not
         self._started_ns = perf_counter_ns()
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """Which devices this machine has, learned without importing torch or starting CUDA."""
 
+import contextlib
 import os
 import platform
 import re
@@ -68,7 +69,8 @@ def torch_cuda_version() -> str:
 def software_versions(card: Card) -> dict[str, str]:
     versions = {"python": platform.python_version(), "cuda": torch_cuda_version()}
     for package in ("torch", "triton"):
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     if card.device == "cuda":
         versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
     return versions

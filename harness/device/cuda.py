@@ -59,7 +59,10 @@ class CudaDevice(Device):
     def stop(self) -> None:
         self._stopped_ns = perf_counter_ns()
         self._end.record()
-        self._all_ended.record_all_streams()
+        if self._tracer.is_active:  # a trace sees every stream by itself
+            self._all_ended.record()
+        else:
+            self._all_ended.record_all_streams()
         # Where the GPU has caught up with the host, the gap between the two events is the host's.
         self._join_us = _JOIN_US + ((perf_counter_ns() - self._stopped_ns) / 1e3 if self._end.has_fired() else 0.0)
         if not self._spin_us:

@@ -25,9 +25,13 @@ class Tracer:
         self._marker = torch.empty(1, dtype=torch.uint16, device="cuda")
         self._profiler: Any = None
 
+    @property
+    def is_active(self) -> bool:
+        return self._profiler is not None
+
     def mark(self) -> None:
         """Called just before and just after each call."""
-        if self._profiler is not None:
+        if self.is_active:
             self._marker.fill_(1)
 
     def start(self, attribute: bool) -> None:

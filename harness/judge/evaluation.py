@@ -157,7 +157,7 @@ class _Attempt:
         self._held.enter_context(bench.lock.shared())
         bench.device.limit_memory(1.0 if bench.needs_whole_card else JUDGE_SHARE)
         self._held.callback(bench.device.release_memory)
-        self._held.callback(gc.collect, 1)
+        self._held.callback(gc.collect)
 
     def _audit(self) -> None:
         bench, oracle = self._bench, self._bench.oracle

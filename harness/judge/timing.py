@@ -3,12 +3,13 @@
 import math
 import random
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
 from harness.device import health
-from harness.device.base import Reading
+from harness.device.base import Reading, TracedCall
 from harness.device.rates import rates_of
 from harness.judge.bench import OutOfMemory
 from harness.judge.examiner import Examiner, Rejected
@@ -25,9 +26,8 @@ from harness.timing import cautions
 from harness.timing.statistics import StoppingRule, speedup
 
 _BLOCK = 16
-_SPIN_US = (250.0, 1200.0)  # bounded, because a forward that synchronises waits for it
-_CUPTI_BELOW_US = 60.0  # events carry an offset of about 2.4 us that differs by 0.15 us between processes
-_EVENT_OVERHEAD_US = 12.0  # a larger gap between the two clocks is time that the kernels do not account for
+_SPIN_US = (200.0, 1200.0)  # bounded, because a forward that synchronises waits for it
+_EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
 _SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
 _SLOW_CALL_US = 20_000
 _CPU_PANEL_BYTES = 16 << 20  # beyond it a CPU times the nominal shape alone
@@ -78,43 +78,53 @@ class _Cell:
     def measure(self) -> Timing:
         rounds, on_gpu = self._rounds, self._bench.card.device == "cuda"
         rounds.rewind()
-        warm = [rounds.play(_SPIN_US[1])]
-        is_slow = max(reading.time_us for reading in warm[0]) > _SLOW_CALL_US
-        warm += [rounds.play(_SPIN_US[1]) for _ in range(0 if is_slow and not on_gpu else 1)]
+        warm = rounds.play(_SPIN_US[1])
+        is_slow = max(reading.time_us for reading in warm) > _SLOW_CALL_US
         walls = [rounds.play(0.0) for _ in range((1 if is_slow else 3) if on_gpu else 0)]
-        spin_us = min(max(_SPIN_US[0], 150 + 2 * max(reading.host_us for reading in warm[-1])), _SPIN_US[1])
-        clock = "host" if not on_gpu else "cupti" if min(r.time_us for r in warm[-1]) < _CUPTI_BELOW_US else "events"
+        if on_gpu or not is_slow:
+            warm = rounds.play(_SPIN_US[1])
+        host_us = max(reading.host_us for reading in warm)
+        spin_us = min(_SPIN_US[0] + 2 * host_us, _SPIN_US[1])
+        # Tracing slows the host, which must not show: the spin has to hide it.
+        clock, sides = self._sample(spin_us, "host" if not on_gpu else "cupti" if host_us < _SPIN_US[1] else "events")
 
-        rule, started = StoppingRule(self._bench.settings.time_budget_s), time.monotonic()
-        events: list[list[float]] = [[] for _ in warm[0]]
-        spans: list[list[float]] = [[] for _ in warm[0]]
+        solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
+        wall_us, eager_wall_us = (
+            median([readings[side].host_us for readings in walls] or sides[side]) for side in (SOLUTION, EAGER)
+        )
+        return Timing(
+            rounds.mode,
+            rounds.where.shape,
+            clock,
+            solution,
+            eager,
+            speedup(eager, solution, clock),
+            wall_us,
+            eager_wall_us,
+            compiled_us=compiled[0] if compiled else (),
+            speedup_vs_compile=speedup(compiled[0], solution, clock) if compiled else None,
+            floor_us=self._floor_us() if on_gpu else None,
+        )
+
+    def _sample(self, spin_us: float, clock: str) -> tuple[str, list[list[float]]]:
+        """Each side's samples, and the clock that they came from in the end."""
+        rounds, rule, started = self._rounds, StoppingRule(self._bench.settings.time_budget_s), time.monotonic()
+        read: dict[int, list[float]] = defaultdict(list)
+        traced: dict[int, list[TracedCall]] = defaultdict(list)
         while True:
             if clock == "cupti":
                 rounds.start_trace(attribute=False)
-            for samples, readings in zip(
-                events, zip(*self._block(spin_us, first=not events[0]), strict=True), strict=True
-            ):
-                samples += [reading.time_us for reading in readings]
+            for readings in self._block(spin_us, first=not read):
+                for side, reading in enumerate(readings):
+                    read[side].append(reading.time_us)
             if clock == "cupti":
-                for samples, calls in zip(spans, rounds.stop_trace(_BLOCK) or [()] * len(spans), strict=True):
-                    samples += [call.span_us for call in calls]
-                clock = "cupti" if all(map(_accounts_for, spans, events)) else "events"
-            sides = spans if clock == "cupti" else events
+                for side, calls in enumerate(rounds.stop_trace(_BLOCK) or ()):
+                    traced[side] += calls
+                clock = "cupti" if all(_accounts_for(traced[side], read[side]) for side in read) else "events"
+            sides = [[call.time_us for call in traced[side]] if clock == "cupti" else read[side] for side in read]
             if rule.is_done(sides[EAGER], sides[SOLUTION], time.monotonic() - started):
-                break
+                return clock, sides
             rounds.rewind()
-
-        wall_us = [
-            median(readings[side].host_us for readings in walls) if walls else median(events[side])
-            for side in (SOLUTION, EAGER)
-        ]
-        solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
-        timing = Timing(
-            rounds.mode, rounds.where.shape, clock, solution, eager, speedup(eager, solution, clock), *wall_us
-        )  # type: ignore[arg-type]
-        if compiled:
-            timing = replace(timing, compiled_us=compiled[0], speedup_vs_compile=speedup(compiled[0], solution, clock))
-        return replace(timing, floor_us=self._floor_us()) if on_gpu else timing
 
     def _block(self, spin_us: float, first: bool) -> list[list[Reading]]:
         """The last round is checked, some others at random, and any whose time is too good."""
@@ -134,10 +144,10 @@ class _Cell:
             return rates_of(self._bench.card).floor_us(*work)
 
 
-def _accounts_for(spans_us: list[float], events_us: list[float]) -> bool:
-    if len(spans_us) != len(events_us) or min(spans_us) < 0.01:
+def _accounts_for(calls: list[TracedCall], events_us: list[float]) -> bool:
+    if len(calls) != len(events_us) or min(call.time_us for call in calls) < 0.01:
         return False
-    return median(events_us) - median(spans_us) < _EVENT_OVERHEAD_US
+    return abs(median(events_us) - median(call.span_us for call in calls)) < _EVENT_OVERHEAD_US
 
 
 def _profile(rounds: Rounds, found: list[Caution]) -> list[Profile]:

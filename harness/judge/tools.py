@@ -54,7 +54,7 @@ def run_under(
                 for member in (*process.children(recursive=True), process):
                     member.kill()
         output.seek(0)
-        return int(status), output.read(16 * limits.KEPT_LOG_BYTES).decode(errors="replace")
+        return int(status or 0), output.read(16 * limits.KEPT_LOG_BYTES).decode(errors="replace")
 
 
 def sanitize(job: Job, settings: Settings, card: Card) -> tuple[str, str]:

@@ -44,11 +44,7 @@ class Form:
     specs: tuple[Spec, ...]
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Any:
-        class Binder(pickle.Unpickler):
-            def persistent_load(self, index: int) -> torch.Tensor:
-                return tensors[index]
-
-        return Binder(io.BytesIO(base64.b64decode(self.skeleton))).load()
+        return _Binder(base64.b64decode(self.skeleton), tensors).load()
 
 
 @dataclass(frozen=True)
@@ -58,15 +54,10 @@ class Bundle:
 
     @classmethod
     def of(cls, arguments: Any, device: str) -> "Bundle":
-        found: dict[int, tuple[int, torch.Tensor]] = {}
-
-        class Splitter(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                return found.setdefault(id(value), (len(found), value))[0] if isinstance(value, torch.Tensor) else None
-
-        Splitter(skeleton := io.BytesIO()).dump(arguments)
+        splitter = _Splitter(skeleton := io.BytesIO())
+        splitter.dump(arguments)
         specs, memories = [], []
-        for _, tensor in found.values():
+        for _, tensor in splitter.found.values():
             if tensor.layout != torch.strided:
                 raise TypeError(
                     f"{tensor.layout} arguments are not supported: pass indices and values as plain tensors"
@@ -94,3 +85,23 @@ class Bundle:
         memories = tuple(map(change, self.memories))
         specs = (replace(spec, dtype=dtype_name(m.dtype)) for spec, m in zip(self.form.specs, memories, strict=True))
         return Bundle(Form(self.form.skeleton, tuple(specs)), memories)
+
+
+class _Splitter(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.found: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        return self.found.setdefault(id(value), (len(self.found), value))[0]
+
+
+class _Binder(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._tensors = tensors
+
+    def persistent_load(self, index: int) -> torch.Tensor:
+        return self._tensors[index]

@@ -21,7 +21,7 @@ class Runner:
         self._on_return: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
     def memories_for(self, specs: tuple[Spec, ...]) -> list[torch.Tensor]:
-        """While the shapes stay, so do the tensors: they are refilled in place, and a result kept by address is stale."""
+        """While the shapes stay, so do the tensors: they are refilled, so a result kept by address is stale."""
         self.leaves, self._on_return = {}, []
         if specs != self._specs or not all(map(_is_intact, specs, self._tensors, self._memories)):
             self.release()
@@ -33,7 +33,7 @@ class Runner:
         self.leaves, self._on_return, self._specs, self._memories, self._tensors = {}, [], (), [], []
 
     def call(self, call: Call, fill: Callable[[Sequence[torch.Tensor]], object]) -> Reading:
-        """`fill` queues the copy of the inputs. It comes after the spin, so work that jumps the queue reads old values."""
+        """`fill` queues the inputs' copy. It follows the spin, so work that jumps the queue reads old values."""
         memories = self.memories_for(call.form.specs)
         self.subject.prepare(call, self._tensors)
         with self._device.guard(call.guarded_bytes) as overruns:

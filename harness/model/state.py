@@ -97,6 +97,6 @@ class LinkedState:
 
     def _locate(self, link: Link) -> torch.Tensor:
         tensor = self._find(link)
-        assert tensor is not None
+        assert tensor is not None and link.reference.default is not None
         positions = (tensor.reshape(-1) == link.reference.default).nonzero().flatten()
         return positions[link.skip :][: torch.Size(link.reference.shape).numel()]

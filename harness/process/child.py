@@ -38,7 +38,7 @@ class Child:
         self._output, output = os.pipe()
         self._decoder = Decoder(limits.MESSAGE_BYTES if role == "worker" else None)
         self._is_limited, self._memory_bytes, self._weighed_at = role == "worker", memory_bytes, time.monotonic()
-        self._printed, self._printed_bytes = bytearray(), 0
+        self._printed, self._printed_bytes, self._weighings = bytearray(), 0, 0
         self._ending: str | None = None
         os.set_blocking(self._output, False)
         with connection, status, open(output, "wb"):
@@ -67,7 +67,8 @@ class Child:
         while (message := self._decoder.pop()) is None:
             if time.monotonic() > deadline:
                 raise Overdue
-            ready, _, _ = select.select([self._connection, self._output, self._status], [], [], _POLL_S)
+            watched: list[socket.socket | int] = [self._connection, self._output, self._status]
+            ready, _, _ = select.select(watched, [], [], _POLL_S)
             if self._output in ready:
                 self._drain()
             if self._connection in ready:
@@ -115,7 +116,9 @@ class Child:
             return
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            usage = [member.memory_info() for member in (process, *process.children(recursive=True))]
+            self._weighings += 1  # finding its descendants takes long enough to disturb a timing
+            members = [process, *(process.children(recursive=True) if self._weighings % 10 == 0 else ())]
+            usage = [member.memory_info() for member in members]
             if sum(info.rss - info.shared for info in usage) > self._memory_bytes:
                 raise OverLimit(f"used more than {self._memory_bytes / 2**30:.3g} GiB of memory; see --memory")
         self._weighed_at = time.monotonic()

@@ -19,6 +19,7 @@ def environment() -> dict[str, str]:
     variables |= {
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing cpp_extension starts CUDA, which a fork cannot inherit
         "OMP_WAIT_POLICY": "PASSIVE",  # or the side that waits spins on the cores of the side being timed
+        "THP_MEM_ALLOC_ENABLE": "1",  # or page faults take half the time of a large problem on the CPU
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])),

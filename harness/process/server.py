@@ -7,6 +7,7 @@ a run, however the run ends.
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import select
@@ -36,6 +37,7 @@ class _Server:
 
     def serve(self) -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        gc.freeze()  # or each child's first collection walks, and so copies, all that torch imported
         self._wake.setblocking(False)
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -94,7 +96,7 @@ class _Server:
         try:
             _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
             _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its daemons are not taken for orphans
-            os.setsid()
+            os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM):
                 signal.signal(number, signal.SIG_DFL)
@@ -104,6 +106,7 @@ class _Server:
             os.dup2(output, 1)
             os.dup2(output, 2)
             os.environ["CUDA_VISIBLE_DEVICES"] = request["gpu"]
+            os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # it would slow every `torch.cuda` call
             channel = Channel(socket.socket(fileno=connection))
             if request["role"] == "judge":
                 judge.serve(channel, self._client)

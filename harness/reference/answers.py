@@ -21,7 +21,7 @@ from harness.reference.problem import Problem
 from harness.reference.trials import Trial
 
 _LARGE_BYTES = 256 << 20
-_PROBES, _REDRAWS = 6, 2
+_PROBES, _REDRAWS = 16, 2
 Leaves = dict[str, Leaf]
 
 
@@ -111,7 +111,11 @@ class Solver:
         """The wide run goes first where it can, so that the most memory is needed while the least is held."""
         observer = Observer()
         own = self._run_own(inputs, trial, observer) if self._models.traits(trial.mode).random else None
-        truths = self._run_exact(inputs, trial, observer)
+        try:
+            truths = self._run_exact(inputs, trial, observer)
+        except NoTruth:
+            self._run_own(inputs, trial)  # if this raises too, the dtype is not to blame
+            raise
         own = own or self._run_own(inputs, trial)
         if truths is not None and _layout(truths) != _layout(own):
             raise NoTruth("its result there has another form")
@@ -231,11 +235,12 @@ def _nudged(tensor: torch.Tensor, number: int) -> torch.Tensor:
     """Each value moved by a few roundings. Equal values stay equal and whole numbers whole, so real ties are kept."""
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return tensor.clone()
-    noise = ((bits(tensor).long() * (0x9E3779B1 + 2 * 0x632BE5 * number) >> 20) % 3 - 1).to(tensor.dtype)
-    roundings = 8 if tensor.element_size() >= 4 else 1  # half precision accumulates in float32, which adds nothing
-    return torch.where(
-        tensor == tensor.round(), tensor, tensor * (1 + noise * roundings * torch.finfo(tensor.dtype).eps)
-    )
+    hashed = bits(tensor).long() * (0x9E3779B1 + 0xC657CA * (number // 2)) >> 20
+    direction = (hashed % 3 - 1).to(tensor.dtype) * (-1) ** number  # probes come in opposite pairs
+    # Up to what a long float32 sum loses. Half precision accumulates in float32, so one rounding is all.
+    roundings = (4, 16, 64, 256)[number // 2 % 4] if tensor.element_size() >= 4 else 1
+    nudged = tensor * (1 + direction * roundings * torch.finfo(tensor.dtype).eps)
+    return torch.where(tensor == tensor.round(), tensor, nudged)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 # Which arguments of each operator a tensor core would multiply.
-_OPERANDS = {
+_OPERANDS: dict[str, dict[str, tuple[int, ...]]] = {
     "convolution": {"convolution": (0, 1), "convolution_backward": (0, 1, 2)},
     "matmul": {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
     | {f"_scaled_dot_product_{kind}": (0, 1, 2) for kind in ("efficient_attention", "flash_attention_for_cpu")},

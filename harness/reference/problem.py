@@ -59,7 +59,7 @@ class Problem:
         return self._jitter != sizes.NOMINAL and bool(self._pin(shape).sizes)
 
     def jitter_less(self, why: str) -> bool:
-        """Some problems jitter one dimension twice, or one that their model fixes. False if that cannot be the trouble."""
+        """Some problems jitter one dimension twice, or one that their model fixes. False if this cannot help."""
         if self._jitter == sizes.NOMINAL or not (self._has_jittered and any(p.sizes for p in self._pinned.values())):
             return False
         self._jitter, instead = _LESS_JITTER[self._jitter]

@@ -1,6 +1,7 @@
 """Whether a stored result still stands."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from harness.catalog.split import problem_hash
 from harness.job import Job
@@ -15,6 +16,8 @@ def still_stands(record: Record, job: Job, settings: Settings, card: str, versio
         return False
     if (record.solution_hash, record.problem_hash) != (job.solution.digest, problem_hash(job.problem.text)):
         return False
+    if Path(record.solution_path).absolute().parent.name != Path(job.solution.path).absolute().parent.name:
+        return False  # the folder names a KernelBench run
     if (record.card, record.versions) != (card, versions) or settings.seed not in (None, record.seed):
         return False
     then = replace(record.settings, seed=settings.seed)

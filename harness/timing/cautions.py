@@ -42,7 +42,7 @@ def _of_timing(timing: Timing) -> Iterator[Caution]:
             f"{time_us:.1f} us is below the floor of {timing.floor_us:.1f} us ({where}). "
             "Check that the work it skips is really not needed.",
         )
-    if timing.speedup.low > 1 and timing.wall_us > 1.5 * timing.eager_wall_us + 50:
+    if timing.speedup.low > 1 and timing.wall_us > 2 * timing.eager_wall_us + 100:
         yield Caution(
             "host_bound",
             f"Faster on the GPU, but a call takes {timing.wall_us:.0f} us of wall time against eager's "

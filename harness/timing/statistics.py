@@ -8,9 +8,10 @@ from statistics import fmean, median
 from harness.results.record import Speedup
 
 # What more samples cannot average away, between two processes that run the same code: an offset that depends on the
-# clock, and a share that depends on where each one's memory lies. benchmarks/timing.py checks the coverage.
+# clock, and a share: where each one's memory lies and, for events, the gaps between its launches.
+# benchmarks/timing.py checks the coverage.
 OFFSET_US = {"events": 0.15, "cupti": 0.05, "host": 0.5}
-PLACEMENT_SHARE = {"events": 0.002, "cupti": 0.002, "host": 0.01}
+PLACEMENT_SHARE = {"events": 0.015, "cupti": 0.002, "host": 0.01}
 
 
 def speedup(baseline_us: Sequence[float], solution_us: Sequence[float], clock: str) -> Speedup:

@@ -54,7 +54,10 @@ class Fault:
 
 
 def diagnose(error: BaseException, source: Source, module: ModuleType | None, device: str) -> Fault:
-    log = "".join(traceback.format_exception(error))
+    users = error.__traceback__
+    while users is not None and users.tb_frame.f_code.co_filename != source.filename:
+        users = users.tb_next
+    log = "".join(traceback.format_exception(type(error), error, users or error.__traceback__))
     cause, message = Cause.RAISED, explain(error, source)
     if compile_error := _find(error, CompileError):
         cause, message, log = Cause.BUILD, compile_error.summary, compile_error.log
