@@ -245,7 +245,7 @@ __host__ __device__ int blocks(int n) { return (n + kBlock - 1) / kBlock; }
 
 namespace {
 template <typename T, int Step>
-__global__ void __launch_bounds__(kBlock) shift(T* x, int n, Shift f) {
+__global__ void __launch_bounds__(kBlock) shift(T* x, int n, const __grid_constant__ Shift f) {
     int i = blockIdx.x * kBlock + threadIdx.x;
     if (i < n) x[i] = f(x[i]) * Step;
 }
@@ -261,6 +261,7 @@ torch::Tensor both(torch::Tensor x, double by) {
     AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "shift", [&] {
         shift<scalar_t, 2><<<blocks(n), kBlock>>>(x.data_ptr<scalar_t>(), n, Shift{float(by)});
     });
+    cudaFuncSetAttribute(reverse, cudaFuncAttributeMaxDynamicSharedMemorySize, 16);
     reverse<<<1, min(n, kBlock), 16>>>(x.data_ptr<float>(), n);
     return x;
 }

@@ -44,7 +44,7 @@ def test_each_half_gets_only_its_own():
     device = split.device(["void fill<2, (Mode)1>(float*)"])
     for text in ("torch/", "torch::", "<vector>", "calls", "void host"):
         assert text not in device
-    for text in ("<mma.h>", "square(i)", "#pragma unroll", "template __global__ void fill<2, (Mode)1>(float*);"):
+    for text in ("<mma.h>", "square(i)", "#pragma unroll", "(float*) = fill<2, (Mode)1>;"):
         assert text in device
     for text in ("<<<", "square", "mma.h", "nvcuda", "#pragma", "extension.h"):
         assert text not in split.host

@@ -62,7 +62,7 @@ class Split:
 
     def device(self, instances: Sequence[str] = ()) -> str:
         """The half for nvcc. `instances` are the demangled signatures of the template kernels that the host uses."""
-        instantiations = "".join(f"\ntemplate __global__ {signature};" for signature in instances)
+        instantiations = "".join(_instantiation(number, signature) for number, signature in enumerate(instances))
         kept, words = self._reach_device(self._source.words(lex(instantiations)))
         if any(map(_TORCH_WORD.fullmatch, words)):
             raise Unsure("a kernel is instantiated with torch's types")
@@ -253,6 +253,14 @@ def _reach(
         kept.update(new)
         words = words.union(*(words_of[item] for item in new))
     return kept, words
+
+
+def _instantiation(number: int, signature: str) -> str:
+    """Take the kernel's address. An explicit instantiation would have to repeat its `__grid_constant__` marks."""
+    tokens = lex(signature)
+    opening = next(t.start for at, t in enumerate(tokens) if t.text == "(" and closing(tokens, at) == len(tokens) - 1)
+    name, parameters = signature[len("void ") : opening], signature[opening:]
+    return f"\n__attribute__((used)) static void (*harness_instance_{number}){parameters} = {name};"
 
 
 def _is_called(texts: Sequence[str], index: int) -> bool:

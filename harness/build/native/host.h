@@ -18,6 +18,17 @@
 extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block = 1, size_t shared_bytes = 0,
                                                 struct CUstream_st* stream = 0);
 
+// cuda_runtime.h shows these only to nvcc.
+template <class T> static inline cudaError_t cudaFuncSetAttribute(T* kernel, cudaFuncAttribute attribute, int value) {
+  return ::cudaFuncSetAttribute((const void*)kernel, attribute, value);
+}
+template <class T> static inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, T* kernel) {
+  return ::cudaFuncGetAttributes(attributes, (const void*)kernel);
+}
+template <class T> static inline cudaError_t cudaFuncSetCacheConfig(T* kernel, cudaFuncCache config) {
+  return ::cudaFuncSetCacheConfig((const void*)kernel, config);
+}
+
 // The overloads of crt/math_functions.hpp, and no others: a call that is ambiguous there must be ambiguous here.
 #define HARNESS_MIN_MAX(R, A, B, least, greatest)                           \
   static inline R min(const A a, const B b) { R x = a, y = b; return least; } \
