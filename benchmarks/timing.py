@@ -42,8 +42,10 @@ def timings(evaluator: Evaluator, problem: str, solution: str, runs: int) -> lis
 def report(name: str, found: Sequence[Timing], bound: float) -> None:
     values = [timing.speedup.value for timing in found]
     print(
-        f"{name}: {len(found)} timings of {median(median(t.eager_us) for t in found):.1f} us ({found[0].clock}), "
-        f"speedups {min(values):.4f} to {max(values):.4f}, {sum(abs(v - 1) <= bound for v in values)} within {bound:.1%}, "
+        f"{name}: {len(found)} timings of {median(median(t.eager_us) for t in found):.1f} us "
+        f"({'/'.join({t.clock for t in found})}), "
+        f"speedups {min(values):.4f} to {max(values):.4f}, "
+        f"{sum(abs(v - 1) <= bound for v in values)} within {bound:.1%}, "
         f"{sum(t.speedup.low <= 1 <= t.speedup.high for t in found)} intervals contain 1, "
         f"median half-width {median(t.speedup.high / t.speedup.value - 1 for t in found):.2%}"
     )

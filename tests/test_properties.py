@@ -101,8 +101,8 @@ def test_intervals_cover_the_truth_under_skewed_noise(count):
 
 def test_sampling_stops_when_tight_or_out_of_time():
     rule, steady, noisy = StoppingRule(budget_s=1), [100.0] * 32, [100.0 + i for i in range(32)]
-    assert rule.is_done(steady, steady, 0) and rule.is_done(noisy, noisy, 1)
-    assert not rule.is_done(noisy, steady, 0.9) and not rule.is_done(steady[:16], steady[:16], 0)
+    assert rule.is_done(steady, steady, "cupti", 0) and rule.is_done(noisy, noisy, "cupti", 1)
+    assert not rule.is_done(noisy, steady, "cupti", 0.9) and not rule.is_done(steady[:16], steady[:16], "cupti", 0)
 
 
 @pytest.mark.parametrize(("gap_us", "time_us"), [(-4, 16), (0.5, 20.5), (1.1, 21), (3.5, 21), (40, 60)])
@@ -134,7 +134,8 @@ def test_the_reference_half_is_the_same_wherever_the_solution_stands(insertions,
 
 
 def test_a_setting_belongs_to_the_half_it_stands_in():
-    text = "import torch\ntorch.set_default_dtype(torch.half)\nModel = torch.nn.ReLU\nget_inputs = get_init_inputs = list\n"
+    text = "import torch\ntorch.set_default_dtype(torch.half)\nModel = torch.nn.ReLU\n"
+    text += "get_inputs = get_init_inputs = list\n"
     kept = ast.unparse(split.reference_half(text + "torch.backends.cudnn.enabled = False\nModelNew = Model\n"))
     assert "set_default_dtype" in kept and "cudnn" not in kept
 

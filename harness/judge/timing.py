@@ -4,8 +4,9 @@ import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 
 from harness.device import health
@@ -26,7 +27,7 @@ from harness.timing import cautions
 from harness.timing.statistics import StoppingRule, speedup
 
 _BLOCK = 16
-_SPIN_US = (200.0, 1200.0)  # bounded, because a forward that synchronises waits for it
+_SPIN_US = (300.0, 1200.0)  # bounded, because a forward that synchronises waits for it
 _EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
 _SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
 _SLOW_CALL_US = 20_000
@@ -83,10 +84,7 @@ class _Cell:
         walls = [rounds.play(0.0) for _ in range((1 if is_slow else 3) if on_gpu else 0)]
         if on_gpu or not is_slow:
             warm = rounds.play(_SPIN_US[1])
-        host_us = max(reading.host_us for reading in warm)
-        spin_us = min(_SPIN_US[0] + 2 * host_us, _SPIN_US[1])
-        # Tracing slows the host, which must not show: the spin has to hide it.
-        clock, sides = self._sample(spin_us, "host" if not on_gpu else "cupti" if host_us < _SPIN_US[1] else "events")
+        clock, sides = next(filter(None, self._attempts(max(reading.host_us for reading in warm))))
 
         solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
         wall_us, eager_wall_us = (
@@ -106,24 +104,35 @@ class _Cell:
             floor_us=self._floor_us() if on_gpu else None,
         )
 
-    def _sample(self, spin_us: float, clock: str) -> tuple[str, list[list[float]]]:
-        """Each side's samples, and the clock that they came from in the end."""
+    def _attempts(self, host_us: float) -> Iterator[tuple[str, list[list[float]]] | None]:
+        """The clocks, best first. Tracing slows the host, so it only serves where a spin hides the host."""
+        if self._bench.card.device == "cpu":
+            yield self._sample("host", 0.0)
+        if (spin_us := _SPIN_US[0] + 2 * host_us) < _SPIN_US[1]:
+            yield self._sample("cupti", spin_us)
+        if host_us < 3 * _SPIN_US[1]:  # one slow call on a busy host proves nothing
+            yield self._sample("cupti", _SPIN_US[1])
+        yield self._sample("events", _SPIN_US[1])
+
+    def _sample(self, clock: str, spin_us: float) -> tuple[str, list[list[float]]] | None:
+        """Each side's samples, or None if the clock does not serve."""
         rounds, rule, started = self._rounds, StoppingRule(self._bench.settings.time_budget_s), time.monotonic()
-        read: dict[int, list[float]] = defaultdict(list)
-        traced: dict[int, list[TracedCall]] = defaultdict(list)
+        sides: dict[int, list[float]] = defaultdict(list)
         while True:
             if clock == "cupti":
                 rounds.start_trace(attribute=False)
-            for readings in self._block(spin_us, first=not read):
-                for side, reading in enumerate(readings):
-                    read[side].append(reading.time_us)
+            readings = list(zip(*self._block(spin_us, first=not sides), strict=True))
+            times_us = [[reading.time_us for reading in side] for side in readings]
             if clock == "cupti":
-                for side, calls in enumerate(rounds.stop_trace(_BLOCK) or ()):
-                    traced[side] += calls
-                clock = "cupti" if all(_accounts_for(traced[side], read[side]) for side in read) else "events"
-            sides = [[call.time_us for call in traced[side]] if clock == "cupti" else read[side] for side in read]
-            if rule.is_done(sides[EAGER], sides[SOLUTION], time.monotonic() - started):
-                return clock, sides
+                traces = rounds.stop_trace(_BLOCK)
+                if traces is None or not all(map(partial(_accounts_for, spin_us), traces, readings)):
+                    rounds.rewind()
+                    return None
+                times_us = [[call.time_us for call in calls] for calls in traces]
+            for side, block_us in enumerate(times_us):
+                sides[side] += block_us
+            if rule.is_done(sides[EAGER], sides[SOLUTION], clock, time.monotonic() - started):
+                return clock, list(sides.values())
             rounds.rewind()
 
     def _block(self, spin_us: float, first: bool) -> list[list[Reading]]:
@@ -144,10 +153,12 @@ class _Cell:
             return rates_of(self._bench.card).floor_us(*work)
 
 
-def _accounts_for(calls: list[TracedCall], events_us: list[float]) -> bool:
-    if len(calls) != len(events_us) or min(call.time_us for call in calls) < 0.01:
+def _accounts_for(spin_us: float, calls: Sequence[TracedCall], readings: Sequence[Reading]) -> bool:
+    """The host was done within the spin, and the kernels are all there is between the two events."""
+    if min(call.time_us for call in calls) < 0.01 or median(reading.host_us for reading in readings) > spin_us:
         return False
-    return abs(median(events_us) - median(call.span_us for call in calls)) < _EVENT_OVERHEAD_US
+    unseen_us = median(reading.time_us - call.span_us for call, reading in zip(calls, readings, strict=True))
+    return abs(unseen_us) < _EVENT_OVERHEAD_US
 
 
 def _profile(rounds: Rounds, found: list[Caution]) -> list[Profile]:

@@ -3,6 +3,7 @@
 import torch
 
 from harness.compare.distance import is_inexact
+from harness.compare.tolerance import MEANINGLESS_SHARE
 from harness.model.bundle import Bundle
 from harness.model.construct import derive_seed
 from harness.model.snapshot import Snapshot
@@ -72,7 +73,13 @@ class Oracle:
     def can_take(self, answer: Answer) -> bool:
         """Whether the reference itself came through a stress trial."""
         overflowed = self._is_finite and not answer.is_finite
-        return not overflowed and not any(yardstick.is_meaningless for yardstick in answer.yardsticks.values())
+        unsettled = any(
+            float((other != expected.truth).float().mean()) > MEANINGLESS_SHARE
+            for expected in answer.expected.values()
+            for other in expected.alternatives
+            if not is_inexact(other)
+        )
+        return not (overflowed or unsettled or any(y.is_meaningless for y in answer.yardsticks.values()))
 
     def lend(self, history: History) -> None:
         """Put the models in the state after `history`, for a caller who will go on to call `models.own`."""

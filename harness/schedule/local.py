@@ -18,7 +18,7 @@ from harness.results.record import Record
 from harness.schedule.stages import Seat, may_build, prebuild, problem_key, versions
 from harness.settings import Settings
 
-_BUILD_MEMORY_BYTES = 3 << 30
+BUILD_MEMORY_BYTES = 3 << 30
 _MOST_SEATS_PER_CARD = 4  # checks overlap, since they mostly wait for the host; timings take turns
 _CORES_PER_SEAT = 4
 
@@ -32,18 +32,20 @@ class _Task:
     future: Future[Record]
 
 
+def seats_per_card(cores: int, cards: int) -> int:
+    return max(1, min(_MOST_SEATS_PER_CARD, cores // _CORES_PER_SEAT // cards))
+
+
 class Local:
     def __init__(self, settings: Settings, seed: int) -> None:
         cards = find_cards(settings.device)
         self.card, self._settings = cards[0], settings.on(cards[0].device)
         self.versions = versions(self.card)
         cores = len(os.sched_getaffinity(0))
-        seats_per_card = max(1, min(_MOST_SEATS_PER_CARD, cores // _CORES_PER_SEAT // len(cards)))
+        seats = seats_per_card(cores, len(cards))
         self._server = ForkServer()
-        self._builders = ThreadPoolExecutor(
-            max(1, min(cores, psutil.virtual_memory().available // _BUILD_MEMORY_BYTES))
-        )
-        self._seats = [Seat(self._server, self._settings, card, seed) for _ in range(seats_per_card) for card in cards]
+        self._builders = ThreadPoolExecutor(max(1, min(cores, psutil.virtual_memory().available // BUILD_MEMORY_BYTES)))
+        self._seats = [Seat(self._server, self._settings, card, seed) for _ in range(seats) for card in cards]
         self._idle = list(self._seats)
         self._ready: deque[_Task] = deque()
         self._lock = threading.Lock()

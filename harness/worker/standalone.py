@@ -35,6 +35,8 @@ def main(task_path: str) -> None:
     settings, seed = replace(settings, device=card.device), settings.seed or 0
     problem = Problem(job.problem, settings)
     module = solution.load(job, settings, card, lambda: None, lambda build: None, lineinfo=True)
+    if not task["shapes"]:
+        return
     arguments = problem.init_arguments(seed)
     model, _ = construct(module.ModelNew, arguments.form.bind(arguments.tensors), seed, settings)
     subject = Subject(model, LinkedState(model, ()), card.device)
