@@ -249,7 +249,7 @@ def main() -> int:
         if subprocess.run([sys.executable, "-m", "harness.build.prepare"], env=env, cwd=sys.path[0]).returncode:
             return 1
         print("  stock   fast  ratio  stock/fast     method    device code  outputs    solution", flush=True)
-        rows = [row for row in pool.map(lambda pair: compare(*pair, options), pairs.values()) if row]
+        rows = [row for row in pool.map(lambda pair: compare(pair[0], pair[1], options), pairs.values()) if row]
     return 0 if rows and summarise(rows) else 1
 
 

@@ -17,6 +17,7 @@ import torch
 from torch.utils import cpp_extension
 
 from harness.build import cache, intercept, toolchain
+from harness.build.objects import Compiler
 from harness.build.outcome import BuildTimeout, CompileError, ToolMissing
 from harness.build.runner import Runner
 
@@ -349,6 +350,26 @@ def test_line_info_names_the_python_file(commands):
     assert result.builds[0].method == "plain"
     assert '.file\t1 "/somewhere/mine.py"' in ptx
     assert f".loc\t1 {line_of(PLAIN_CUDA, 'x[threadIdx.x]')} " in ptx
+
+
+@needs_nvcc
+def test_what_cannot_be_split_is_compiled_without_the_front_end(monkeypatch):
+    class Reached(Exception):
+        pass
+
+    def compile_(self, unit, method, **options):
+        if unit.cuda:  # a real run would take a minute
+            raise Reached(method, unit.text)
+        return original(self, unit, method, **options)
+
+    original = Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", compile_)
+    cuda = "#include <torch/extension.h>\n__global__ void k(torch::PackedTensorAccessor32<float, 1> x) {}"
+    with pytest.raises(Reached) as reached:
+        run(f"load_inline('accessor', '', {cuda!r}, is_python_module=False)")
+    method, text = reached.value.args
+    assert method == "trimmed"
+    assert text.endswith(cuda.replace("extension.h", "types.h"))
 
 
 @needs_nvcc

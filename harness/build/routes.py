@@ -61,6 +61,7 @@ class _Ladder:
         self.planner = None
         if self._uses_torch:
             self.planner = _planned(unit.name, lambda: Planner(unit, Source(unit.text), compiler))
+        self._rejected = False
         self._jobs = self._fast_jobs()
         self._job: Job | None = None
 
@@ -75,6 +76,7 @@ class _Ladder:
         try:
             self.objects = self._job()
         except (Rejected, Unsure) as reason:
+            self._rejected = isinstance(reason, Rejected)
             _log.debug("%s: %s", self._unit.name, reason)
 
     def _fast_jobs(self) -> Iterator[Job]:
@@ -86,7 +88,8 @@ class _Ladder:
         more_may_help = not light or _PYBIND.search(self._unit.text)
         if more_may_help and (job := _planned(self._unit.name, partial(route, light=False))):
             yield job
-        if self._unit.cuda and (job := _planned(self._unit.name, self.planner.trimmed)):
+        # What a split rejects is nearly always a real error, which only the stock command can confirm.
+        if self._unit.cuda and not self._rejected and (job := _planned(self._unit.name, self.planner.trimmed)):
             yield job
 
 
