@@ -109,11 +109,21 @@ def test_limits_and_a_lying_worker_cost_one_row_each():
         (solution("line._connection.sendall(b'\\xff' * 64)\nreturn x", hijack), "crashed", "protocol"),
         (solution("line.send({'result': {'time_us': 'fast'}})\nreturn x", hijack), "crashed", "protocol"),
         (solution("line.send({'result': {'time_us': -1, 'host_us': 0}})\nreturn x", hijack), "invalid", "time"),
+        (solution("os.kill(os.getppid(), 9)\ntime.sleep(30)", "import os, time"), "crashed", "signal 9"),
+        (solution("os.killpg(0, 15)", "import os"), "crashed", "signal 15"),
         (RIGHT, "correct", ""),
     ]
     with Evaluator(Settings(device="cpu", memory_gib=0.9, time_budget_s=0.01)) as evaluator:
         for index, record in evaluator.evaluate_many((PROBLEM, case[0]) for case in cases):
             assert (record.verdict, cases[index][2] in record.reason) == (cases[index][1], True), record.reason
+
+
+def test_a_slow_solution_is_timed_on_fewer_shapes_rather_than_timed_out():
+    jittered = problem("return x.relu()", "torch.randn(popcorn_pri.jitter_int(100))")
+    with Evaluator(Settings(device="cpu", timeout_s=10)) as evaluator:
+        record = evaluator.evaluate(jittered, solution("time.sleep(0.08)\nreturn x.relu()", "import time"))
+    assert record.verdict == "correct" and len(record.timings) == 2
+    assert any("--timeout" in note for note in record.notes)
 
 
 def test_a_lost_fork_server_is_not_the_solutions_fault():

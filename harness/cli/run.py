@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,8 @@ def main(argv: list[str]) -> int:
     from harness.schedule.evaluator import Evaluator
 
     store = Store(args.results)
-    with Evaluator(settings, ray=args.ray) as evaluator:
+    notices = sys.stderr if args.ray and not args.watch else sys.stdout  # Ray prints a lost node amid the JSON
+    with redirect_stdout(notices), Evaluator(settings, ray=args.ray) as evaluator:
         if args.watch:
             from harness.cli.watch import watch
 

@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from statistics import median
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class Worker:
         self._settings, self._lock = settings, lock
         self._child = Child(server, "worker", card.uuid, staging=staging, memory_bytes=settings.memory_bytes)
         self._running_left_s, self._building_left_s = settings.timeout_s, settings.build_timeout_s * 1.1 + 5
-        self._slowest_call_s = 0.0
+        self._calls_s = [0.0]
         self.is_alive = True
         self.builds: list[Build | None] = []  # None for one that failed
 
@@ -59,6 +60,9 @@ class Worker:
     def attach(self, staging: Staging, device: Device, memory_share: float, default_dtype: str) -> None:
         self._staging, self._device = staging, device
         self.ask("attach", handle=staging.handle, memory_share=memory_share, default_dtype=default_dtype)
+
+    def has_time_for(self, calls: int) -> bool:
+        return calls * median(self._calls_s) < self._running_left_s
 
     def ask(self, request: str, returns: Any = None, **arguments: Any) -> Any:
         with self._failures():
@@ -83,8 +87,7 @@ class Worker:
                 self.ask("receive", specs=inputs.form.specs, window=window, for_call=True)
         left_s = self._running_left_s
         reading: Reading = self.ask("call", Reading, call=call, window=last)
-        took_s = left_s - self._running_left_s
-        self._slowest_call_s = max(self._slowest_call_s, took_s)
+        self._calls_s.append(left_s - self._running_left_s)
         if not (1e-3 < reading.time_us < 1e10 and 0 <= reading.host_us < 1e10):
             raise Stopped(Verdict.INVALID, Fault(Cause.CHEATED, f"reported a time of {reading.time_us} us"))
         return reading
@@ -146,7 +149,7 @@ class Worker:
             return Stopped(Verdict.COMPILE_ERROR, Fault(Cause.BUILD, message, fatal=True))
         fault = Fault(Cause.RAISED, f"ran past the limit of {self._settings.timeout_s:g} s; see --timeout", fatal=True)
         return Stopped(
-            Verdict.TIMEOUT, fault, was_hanging=waited_s > min(3 * self._slowest_call_s, self._settings.timeout_s / 2)
+            Verdict.TIMEOUT, fault, was_hanging=waited_s > min(3 * max(self._calls_s), self._settings.timeout_s / 2)
         )
 
     @contextmanager

@@ -46,6 +46,9 @@ def measure(examiner: Examiner, modes: Sequence[str]) -> Measurements:
     on_gpu = bench.card.device == "cuda"
     jittered = oracle.problem.is_jittered(trials.nominal(oracle.seed))
     shapes = trials.panel(bench.settings.sizes, jittered and (on_gpu or oracle.input_bytes <= _CPU_PANEL_BYTES))
+    if len(shapes) > 1 and not examiner.worker.has_time_for(2 * _BLOCK * (len(modes) * len(shapes) + 1)):
+        shapes = shapes[:1]
+        examiner.notes["Timed at the nominal shape alone, to stay within --timeout."] = None
     baselines = [Runner(oracle.models.own, bench.device), *_compiled(examiner, modes, shapes)]
     cells = [[Rounds(examiner, baselines, mode, shape) for shape in shapes] for mode in modes]
     if oracle.is_large:
@@ -116,12 +119,14 @@ class _Cell:
 
     def _sample(self, clock: str, spin_us: float) -> tuple[str, list[list[float]]] | None:
         """Each side's samples, or None if the clock does not serve."""
-        rounds, rule, started = self._rounds, StoppingRule(self._bench.settings.time_budget_s), time.monotonic()
+        rounds, rule, elapsed_s = self._rounds, StoppingRule(self._bench.settings.time_budget_s), 0.0
         sides: dict[int, list[float]] = defaultdict(list)
         while True:
             if clock == "cupti":
                 rounds.start_trace(attribute=False)
+            started = time.monotonic()
             readings = list(zip(*self._block(spin_us, first=not sides), strict=True))
+            elapsed_s += time.monotonic() - started
             times_us = [[reading.time_us for reading in side] for side in readings]
             if clock == "cupti":
                 traces = rounds.stop_trace(_BLOCK)
@@ -131,7 +136,7 @@ class _Cell:
                 times_us = [[call.time_us for call in calls] for calls in traces]
             for side, block_us in enumerate(times_us):
                 sides[side] += block_us
-            if rule.is_done(sides[EAGER], sides[SOLUTION], clock, time.monotonic() - started):
+            if rule.is_done(sides[EAGER], sides[SOLUTION], clock, elapsed_s):
                 return clock, list(sides.values())
             rounds.rewind()
 

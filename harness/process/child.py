@@ -39,6 +39,7 @@ class Child:
         self._decoder = Decoder(limits.MESSAGE_BYTES if role == "worker" else None)
         self._is_limited, self._memory_bytes, self._weighed_at = role == "worker", memory_bytes, time.monotonic()
         self._printed, self._printed_bytes, self._weighings = bytearray(), 0, 0
+        self._members: list[psutil.Process] = []
         self._ending: str | None = None
         os.set_blocking(self._output, False)
         with connection, status, open(output, "wb"):
@@ -115,10 +116,10 @@ class Child:
         if self._memory_bytes is None or time.monotonic() - self._weighed_at < _POLL_S:
             return
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            self._weighings += 1  # finding its descendants takes long enough to disturb a timing
-            members = [process, *(process.children(recursive=True) if self._weighings % 10 == 0 else ())]
-            usage = [member.memory_info() for member in members]
+            self._weighings += 1
+            if not self._members or self._weighings % 10 == 0:  # finding them takes long enough to disturb a timing
+                self._members = psutil.Process(self.pid).children(recursive=True)
+            usage = [member.memory_info() for member in self._members if member.is_running()]
             if sum(info.rss - info.shared for info in usage) > self._memory_bytes:
                 raise OverLimit(f"used more than {self._memory_bytes / 2**30:.3g} GiB of memory; see --memory")
         self._weighed_at = time.monotonic()

@@ -10,6 +10,7 @@ import ctypes
 import gc
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -112,12 +113,26 @@ class _Server:
                 judge.serve(channel, self._client)
             else:
                 self._client.close()
+                _shield_the_server()
                 worker.serve(channel, staging)
             os._exit(0)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
+
+
+def _shield_the_server() -> None:
+    """Fork again, so that a solution that signals its parent ends only itself. This half mirrors the other's end."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if pid := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if code < 0:
+            with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+                signal.signal(-code, signal.SIG_DFL)
+            os.kill(os.getpid(), -code)
+        os._exit(code)
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import resource
 import sys
 import typing
 from functools import cache
@@ -20,7 +19,6 @@ def serve(channel: Channel, staging_descriptor: int) -> None:
     faulthandler.enable()
     sys.dont_write_bytecode = sys.pycache_prefix is None  # leave nothing in the user's folders
     sys.argv = ["solution"]
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this process goes, not the judge
     session = Session(channel, staging_descriptor)

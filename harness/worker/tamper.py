@@ -16,7 +16,7 @@ _WATCHED: list[tuple[Any, str]] = [
     *((time, clock + unit) for clock in _CLOCKS for unit in ("", "_ns")),
     *((torch.cuda, name) for name in ("Event", "synchronize", "_sleep")),
     *((torch.cuda.Event, name) for name in ("elapsed_time", "record", "synchronize")),
-    *((torch.Tensor, name) for name in ("copy_", "detach", "sum", "view", "as_strided", "contiguous", "zero_")),
+    *((torch.Tensor, name) for name in ("copy_", "detach", "sum", "view", "as_strided", "contiguous", "tolist")),
     *((owner, name) for owner in _HARNESS for name, value in vars(owner).items() if callable(value)),
 ]
 _ORIGINALS = [getattr(owner, name) for owner, name in _WATCHED]
