@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from harness import Evaluator, Settings
@@ -129,7 +130,7 @@ def stock(folder: Path, pairs: list[tuple[Path, Path]]) -> float:
         total_s = seconds(
             lambda: list(pool.map(lambda pair: python("-c", STOCK_CHECK, *pair, "build", **variables), pairs))
         )
-    total_s += seconds(lambda: [python("-c", STOCK_CHECK, *pair, "check", **variables) for pair in pairs])
+    total_s += sum(seconds(partial(python, "-c", STOCK_CHECK, *pair, "check", **variables)) for pair in pairs)
     print(f"the stock way, {len(pairs)} solutions: {total_s:.0f} s, {len(pairs) / total_s * 3600:.0f} an hour")
     return total_s / len(pairs)
 

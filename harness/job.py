@@ -29,3 +29,7 @@ class Source:
 class Job:
     problem: Source
     solution: Source
+
+    @property
+    def row(self) -> tuple[str, str]:
+        return self.problem.name, self.solution.name

@@ -10,6 +10,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 
 PACKAGE = Path(__file__).resolve().parent
+SHIPPED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent  # holds problems/ and solutions/
 
 
 def cache_dir() -> Path:
@@ -17,6 +18,15 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("HARNESS_CACHE_DIR"):
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernel-harness"
+
+
+def shown(path: Path | str) -> str:
+    """Relative to the working directory, where it is inside it. No path stays none."""
+    if not path:
+        return ""
+    whole = Path(os.path.abspath(os.path.expanduser(path)))
+    text = str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
+    return f"./{text}" if text.startswith("-") else text
 
 
 def slug(text: str) -> str:

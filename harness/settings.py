@@ -53,6 +53,11 @@ class Settings:
             else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         )
 
+    @property
+    def build_watchdog_s(self) -> float:
+        """A build keeps to its own limit. This is for one that does not, and allows for the one-time set-up."""
+        return self.build_timeout_s + 600
+
     def on(self, device: str) -> "Settings":
         return replace(self, device=device)
 

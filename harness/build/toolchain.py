@@ -67,7 +67,7 @@ def require(*, cuda: bool) -> None:
     if cuda and cuda_home() is None:
         raise ToolMissing(
             "No CUDA compiler (nvcc) was found. Install the CUDA toolkit, set CUDA_HOME, "
-            "or install NVIDIA's wheels with `pip install 'kernel-harness[nvcc]'`.",
+            "or get NVIDIA's wheels with the harness's extra: `pip install '.[nvcc]'`.",
             cuda=True,
         )
 

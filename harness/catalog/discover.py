@@ -14,10 +14,9 @@ from harness.catalog.reading import Reader
 from harness.catalog.split import is_paired
 from harness.errors import UsageError
 from harness.job import Job, Source
-from harness.paths import PACKAGE
+from harness.paths import SHIPPED
 
 PAIRED = "paired"
-_SHIPPED = (PACKAGE.parent / "problems", PACKAGE / "bundled" / "problems")
 _DEPTH = 4  # runs/<run>/<variant>/<model>/
 _DEFINES_INPUTS = re.compile(r"^(def\s+get_inputs\b|get_inputs\s*=)", re.MULTILINE)
 
@@ -201,7 +200,7 @@ class _Finder:
         catalogs = [self._catalog]
         if os.path.isfile(folder.parent.parent / "problems" / f"{folder.name}.py"):
             beside = self._catalog_at(folder.parent.parent / "problems")
-            is_default = self._catalog.root in _SHIPPED and not folder.is_relative_to(self._solutions)
+            is_default = self._catalog.root == SHIPPED / "problems" and not folder.is_relative_to(self._solutions)
             catalogs.insert(0 if is_default else 1, beside)
         return next(filter(None, (catalog.named_by(folder) for catalog in catalogs)), [])
 
@@ -223,7 +222,7 @@ class _Finder:
 
     def _sample(self, file: Path, sample: Sample, root: Path) -> _Pair:
         catalog = self._catalog
-        if catalog.root in _SHIPPED:
+        if catalog.root == SHIPPED / "problems":
             catalog = self._benchmark_above(file.parent) or catalog
         found = catalog.numbered(sample.level, sample.problem_id, file.parent.parts)
         name = file.relative_to(root).as_posix().removesuffix(".py")

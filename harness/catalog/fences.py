@@ -1,13 +1,11 @@
 """Takes a program out of the Markdown that a language model wrapped it in."""
 
-import ast
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from harness.catalog.split import UNPARSABLE
+from harness.catalog.split import parses
 
 _OPENS = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
 _PYTHON = ("", "py", "py3", "python", "python3", "triton")
@@ -28,7 +26,7 @@ class _Block:
 
 def unfenced(text: str) -> str:
     """`text` with all but the program blanked, so that lines keep their numbers. Raises ValueError if ambiguous."""
-    if ("```" not in text and "~~~" not in text) or _parses(text):
+    if ("```" not in text and "~~~" not in text) or parses(text):
         return text
     lines = text.split("\n")
     chosen = _program(list(_blocks(lines)), text)
@@ -50,7 +48,7 @@ def _program(blocks: list[_Block], text: str) -> list[_Block]:
         if found and _IMPORTS.search(found[0].text):
             return found[:1]
         if found:  # a program told in parts
-            return [b for b in blocks if b.start < found[0].start and b.is_python and _parses(b.text)] + found[:1]
+            return [b for b in blocks if b.start < found[0].start and b.is_python and parses(b.text)] + found[:1]
         if defines.search(text):  # Python with a fence in a string, and a syntax error of its own
             return []
     return [block for block in blocks if block.is_python][:1]
@@ -68,7 +66,7 @@ def _blocks(lines: list[str]) -> Iterator[_Block]:
         stops = list(islice(closers, _CLOSERS_TRIED)) or [len(lines)]
         bodies = [[line.removeprefix(indent) for line in lines[at:stop]] for stop in stops]
         # A fence inside one of the program's strings does not end it.
-        body = next((body for body in bodies if _parses("\n".join(body))), bodies[0])
+        body = next((body for body in bodies if parses("\n".join(body))), bodies[0])
         yield _Block(at, body, language.lower() in _PYTHON)
         at += len(body) + 1
 
@@ -77,13 +75,4 @@ def _before_a_lone_fence(lines: list[str]) -> str:
     """The opening fence was part of the prompt, so only the closing one was saved."""
     stop = next((i for i, line in enumerate(lines) if line.strip() == "```"), 0)
     code = "\n".join(lines[:stop]) + "\n"
-    return code if stop and _parses(code) else ""
-
-
-def _parses(text: str) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(text)
-    except UNPARSABLE:
-        return False
-    return True
+    return code if stop and parses(code) else ""

@@ -64,6 +64,14 @@ def borrowed(solution: str, problem: str) -> tuple[ast.Module, frozenset[str]]:
     return _reached(theirs if names else [], names), names
 
 
+def parses(text: str) -> bool:
+    try:
+        _parse(text)
+    except UNPARSABLE:
+        return False
+    return True
+
+
 def _parse(text: str) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):
         return ast.parse(text)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from harness.catalog.split import problem_hash
 from harness.cli import options
-from harness.cli.single import job_at, run_command, shown
+from harness.cli.single import job_at, run_command
 from harness.errors import HarnessError, UsageError
 from harness.explain import counters, footprint, speed
 from harness.job import Job
-from harness.paths import write_atomically
+from harness.paths import shown, write_atomically
 from harness.results.record import Record, Verdict
 from harness.results.store import Store
 from harness.settings import Settings

@@ -8,9 +8,10 @@ from pathlib import Path
 from harness.catalog.discover import PAIRED, find_problems
 from harness.catalog.naming import sample_of
 from harness.cli import options
-from harness.cli.single import run_command, shown
+from harness.cli.single import run_command
 from harness.errors import UsageError
 from harness.job import Source
+from harness.paths import shown
 from harness.starter.compose import BACKENDS, starter
 
 

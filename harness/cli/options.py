@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.job import Job
-from harness.paths import PACKAGE
+from harness.paths import SHIPPED
 from harness.settings import DEVICES, MODES, PRECISIONS, Settings
 
 
@@ -84,8 +84,7 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def add_folders(parser: argparse.ArgumentParser) -> None:
     """The working directory's own problems come first, then those of the checkout or the installed package."""
-    shipped = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
-    home = Path() if Path("problems").is_dir() else shipped
+    home = Path() if Path("problems").is_dir() else SHIPPED
     group = parser.add_argument_group("folders")
     for name, default in (("problems", home / "problems"), ("solutions", None), ("results", Path("results"))):
         group.add_argument(

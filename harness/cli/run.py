@@ -51,32 +51,33 @@ def main(argv: list[str]) -> int:
 def judge_all(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool) -> list[Record]:
     """A record for each job, in order. Each is stored as it finishes, and the reports are written even after Ctrl-C."""
     from harness.report import terminal
+    from harness.report.screen import Screen
     from harness.results.resume import still_stands
     from harness.results.store import newest
 
     contents = store.read()
     for message in contents.unreadable:
-        print(ascii(message)[1:-1], file=sys.stderr)
-    rows = {(record.problem, record.solution): record for record in newest(contents.records)}
+        Screen(stderr=True).say(message)
+    rows = {record.row: record for record in newest(contents.records)}
     pending = [
         job
         for job in jobs
         if force
-        or (stored := rows.get(_key(job))) is None
+        or (stored := rows.get(job.row)) is None
         or not still_stands(stored, job, evaluator.settings, evaluator.card.name, evaluator.versions)
     ]
     try:
         with terminal.progress(len(pending)) as progress:
             for job, record in evaluator.run(pending, progress.stage):
                 store.add(record)
-                rows[_key(job)] = record
+                rows[job.row] = record
                 progress.finished(job, record)
     except KeyboardInterrupt:
         evaluator.close()
         _publish(store)
         raise
     _publish(store)
-    return [rows[_key(job)] for job in jobs]
+    return [rows[job.row] for job in jobs]
 
 
 def _publish(store: Store) -> None:
@@ -87,10 +88,6 @@ def _publish(store: Store) -> None:
         records = store.read().records
         publish(store.folder, records)
         write_eval_results(store.folder, records)
-
-
-def _key(job: Job) -> tuple[str, str]:
-    return job.problem.name, job.solution.name
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.cli import options
 from harness.errors import UsageError
 from harness.job import Job
+from harness.paths import shown
 
 
 def job_at(args: argparse.Namespace, file: Path) -> Job:
@@ -19,13 +20,6 @@ def job_at(args: argparse.Namespace, file: Path) -> Job:
         if os.path.realpath(job.solution.path) == os.path.realpath(file.expanduser()):
             return job
     raise UsageError(f"{file} is a problem with no ModelNew of its own. Give one of its solutions.")
-
-
-def shown(path: Path) -> str:
-    """Relative to the working directory, where it is inside it."""
-    whole = Path(os.path.abspath(path.expanduser()))
-    text = str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
-    return f"./{text}" if text.startswith("-") else text
 
 
 def run_command(args: argparse.Namespace, file: Path, flags: Sequence[str] = ()) -> str:

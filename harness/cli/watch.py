@@ -27,13 +27,13 @@ def watch(args: argparse.Namespace, evaluator: "Evaluator", store: Store) -> int
     from harness.cli.run import judge_all
 
     screen, status = Screen(), Screen(stderr=True)
-    last = {(r.problem, r.solution): r for r in store.read().records if r.card == evaluator.card.name}
+    last = {r.row: r for r in store.read().records if r.card == evaluator.card.name}
     last_timed = {key: record for key, record in last.items() if record.speedups}
     force = args.force
     try:
         for jobs in saves(lambda: options.jobs_from(args, args.targets), status.say):
             for record in judge_all(jobs, evaluator, store, force=force):
-                key = (record.problem, record.solution)
+                key = record.row
                 before = last_timed.get(key, last.get(key)) if record.speedups else last.get(key)
                 _report(screen, record, None if before == record else before, store, as_json=args.json)
                 last[key] = record
@@ -67,17 +67,13 @@ def saves(find_jobs: Callable[[], list[Job]], complain: Callable[[str], None]) -
             seen = None
             continue
         previous, seen, fault, spent_s = seen, _versions(jobs), "", time.monotonic() - started
-        if seen == previous and (changed := [job for job in jobs if seen[_key(job)] != judged.get(_key(job))]):
+        if seen == previous and (changed := [job for job in jobs if seen[job.row] != judged.get(job.row)]):
             judged = seen
             yield changed
 
 
-def _key(job: Job) -> tuple[str, str]:
-    return job.problem.name, job.solution.name
-
-
 def _versions(jobs: list[Job]) -> dict[tuple[str, str], tuple[str, str]]:
-    return {_key(job): (problem_hash(job.problem.text), job.solution.digest) for job in jobs}
+    return {job.row: (problem_hash(job.problem.text), job.solution.digest) for job in jobs}
 
 
 def _report(screen: Screen, record: Record, before: Record | None, store: Store, *, as_json: bool) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pynvml
 
+from harness import back_ends
 from harness.errors import UsageError
 
 _ARCH_WITHOUT_A_GPU = "9.0"
@@ -68,6 +69,7 @@ def torch_cuda_version() -> str:
 
 def software_versions(card: Card) -> dict[str, str]:
     versions = {"python": platform.python_version(), "cuda": torch_cuda_version()}
+    versions["back_ends"] = " ".join(back_ends.installed())
     for package in ("torch", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

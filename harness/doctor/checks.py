@@ -93,7 +93,7 @@ def _nvcc(machine: Machine) -> Check:
     nvcc, wanted, driver = machine.nvcc, machine.torch.cuda, machine.driver
     install = f"Install the CUDA {f'{wanted} ' if wanted else ''}toolkit and set CUDA_HOME to it"
     if not nvcc.version:
-        wheels = ", or run: pip install 'kernel-harness[nvcc]'" if _release(wanted)[:1] in ((), (13,)) else "."
+        wheels = ", or run in the checkout: pip install '.[nvcc]'" if _release(wanted)[:1] in ((), (13,)) else "."
         return Check("nvcc", FAULT if driver else WARNING, "not found, so no CUDA is compiled", install + wheels)
     found = f"{nvcc.version} ({os.path.realpath(nvcc.name)})"
     if nvcc.error:

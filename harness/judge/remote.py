@@ -46,7 +46,7 @@ class Worker:
     def __init__(self, server: socket.socket, settings: Settings, card: Card, lock: Lock, staging: int | None) -> None:
         self._settings, self._lock = settings, lock
         self._child = Child(server, "worker", card.uuid, staging=staging, memory_bytes=settings.memory_bytes)
-        self._running_left_s, self._building_left_s = settings.timeout_s, settings.build_timeout_s * 1.1 + 5
+        self._running_left_s, self._building_left_s = settings.timeout_s, settings.build_watchdog_s
         self._calls_s = [0.0]
         self.is_alive = True
         self.builds: list[Build | None] = []  # None for one that failed

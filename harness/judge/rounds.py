@@ -99,7 +99,7 @@ class Rounds:
         return [theirs, *(own[index::count] for index in range(count))]
 
     def _placements(self, inputs: Bundle) -> int:
-        """Where a short kernel's tensors lie moves its time by a percent, so small ones take turns at many addresses."""
+        """Where a short kernel's tensors lie moves its time by a percent, so small ones take turns at many places."""
         size_bytes = inputs.size_bytes + self._oracle.models.traits(self.mode).output_bytes
         return _PLACEMENTS if size_bytes <= _PLACED_BYTES and self._bench.card.device == "cuda" else 1
 

@@ -17,7 +17,6 @@ def environment() -> dict[str, str]:
     caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TORCH_EXTENSIONS_DIR": "extensions"}
     variables = os.environ | toolchain.environment() | {name: str(cache_dir() / to) for name, to in caches.items()}
     variables |= {
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing cpp_extension starts CUDA, which a fork cannot inherit
         "OMP_WAIT_POLICY": "PASSIVE",  # or the side that waits spins on the cores of the side being timed
         "THP_MEM_ALLOC_ENABLE": "1",  # or page faults take half the time of a large problem on the CPU
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -77,7 +77,7 @@ class Oracle:
             float((other != expected.truth).float().mean()) > MEANINGLESS_SHARE
             for expected in answer.expected.values()
             for other in expected.alternatives
-            if not is_inexact(other)
+            if expected.truth is not None and not is_inexact(other)
         )
         return not (overflowed or unsettled or any(y.is_meaningless for y in answer.yardsticks.values()))
 

@@ -1,7 +1,6 @@
 """One record in full, for the terminal."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from rich.text import Text
 
@@ -84,9 +83,7 @@ def _log(screen: Screen, record: Record, store: Store) -> None:
     """A compiler's first errors are the ones that matter, and a traceback's last lines."""
     lines = record.log.strip().split("\n")
     from_top = record.verdict == Verdict.COMPILE_ERROR
-    own_frame = f'{PurePath(record.solution_path).name}", line'
-    start = 0 if from_top else next((index for index, line in enumerate(lines) if own_frame in line), 0)
-    shown = lines[:_LOG_LINES] if from_top else lines[start:][-_LOG_LINES:]
+    shown = lines[:_LOG_LINES] if from_top else lines[-_LOG_LINES:]
     screen.heading("Log" if shown == lines else "Start of the log" if from_top else "End of the log")
     screen.verbatim("\n".join(wording.one_line(line.expandtabs(), 300) for line in shown), indent=2)
     screen.verbatim(f"All of it: {store.log_path(record)}", "dim", indent=2)

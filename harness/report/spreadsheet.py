@@ -24,7 +24,7 @@ _TIMES = ("time_us", "eager_us", "compile_us", "floor_us", "wall_us", "eager_wal
 def write(path: Path, records: Sequence[Record]) -> None:
     """Importing pandas is most of a rerun's time, so a file that is still as it was written from these rows is left."""
     columns = list(_row(Record(problem="", solution="", verdict=Verdict.CORRECT)))
-    ordered = sorted(newest(records), key=lambda record: (record.problem, record.solution))
+    ordered = sorted(newest(records), key=lambda record: record.row)
     rows = [[_written(cell) for cell in _row(record).values()] for record in ordered]
     stamp, wanted = cache_dir() / "published" / digest(str(path.absolute())), repr((columns, rows))
     with suppress(OSError, ValueError):

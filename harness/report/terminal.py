@@ -140,19 +140,19 @@ class Progress:
 
     def __init__(self, total: int, screen: Screen) -> None:
         self._screen, self._total, self._done = screen, total, 0
-        self._stages: dict[str, str] = {}
+        self._stages: dict[tuple[str, str], str] = {}
         self._lock = threading.Lock()
         self._bar = Bar(SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=screen.console)
         self._task = self._bar.add_task("", total=total)
 
     def stage(self, job: Job, text: str) -> None:
         with self._lock:
-            self._stages.pop(_name(job), None)  # the latest news goes last
-            self._stages[_name(job)] = text
+            self._stages.pop(job.row, None)  # the latest news goes last
+            self._stages[job.row] = text
 
     def finished(self, job: Job, record: Record) -> None:
         with self._lock:
-            self._stages.pop(_name(job), None)
+            self._stages.pop(job.row, None)
             self._done += 1
             done = self._done
         self._bar.advance(self._task)
@@ -161,7 +161,7 @@ class Progress:
     def __rich__(self) -> Group:
         with self._lock:
             stages = list(self._stages.items())[-_MOST_STAGES:]
-        lines = (wording.one_line(f"  {name}: {text}") for name, text in stages)
+        lines = (wording.one_line(f"  {'/'.join(row)}: {text}") for row, text in stages)
         return Group(self._bar, *(Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in lines))
 
 
@@ -174,7 +174,3 @@ def progress(total: int) -> Iterator[Progress]:
         return
     with Live(display, console=screen.console, transient=True, redirect_stdout=False, redirect_stderr=False):
         yield display
-
-
-def _name(job: Job) -> str:
-    return f"{job.problem.name}/{job.solution.name}"

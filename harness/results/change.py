@@ -67,8 +67,8 @@ def changes(before: Iterable[Record], after: Iterable[Record], margin: float = 0
     """Pairs each solution's newest result in `after` with its result in `before`, on the same card if it has one."""
     earlier = defaultdict(list)
     for record in before:
-        earlier[record.problem, record.solution].append(record)
-    later = {(record.problem, record.solution): record for record in sorted(after, key=lambda record: record.created)}
+        earlier[record.row].append(record)
+    later = {record.row: record for record in sorted(after, key=lambda record: record.created)}
     found = []
     for key in sorted(earlier.keys() | later.keys()):
         new = later.get(key)

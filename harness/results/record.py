@@ -159,6 +159,11 @@ class Record:
     format: int = FORMAT
 
     @property
+    def row(self) -> tuple[str, str]:
+        """Which solution of which problem."""
+        return self.problem, self.solution
+
+    @property
     def own_kernel_share(self) -> float | None:
         """The part of the solution's GPU time that is spent in kernels of its own."""
         launches = [launch for profile in self.profiles for launch in profile.launches]

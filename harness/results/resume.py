@@ -12,7 +12,7 @@ _ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or
 
 
 def still_stands(record: Record, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
-    if record.verdict in _ALWAYS_RETRIED or (record.verdict == Verdict.NEEDS_GPU and not record.builds):
+    if record.verdict in _ALWAYS_RETRIED:
         return False
     if (record.solution_hash, record.problem_hash) != (job.solution.digest, problem_hash(job.problem.text)):
         return False

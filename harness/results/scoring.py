@@ -9,13 +9,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from harness.results.ranking import score
 from harness.results.record import Record
 
 
 def speedup_of(record: Record) -> float | None:
     """The geometric mean over the modes that were timed, train and eval. None unless the solution was accepted."""
-    values = [record.speedups[mode].value for mode in ("train", "eval") if mode in record.speedups]
-    return _geometric_mean(values) if record.verdict.accepted else None
+    found = score(record)
+    return found.value if found else None
 
 
 def fast_p(records: Sequence[Record], p: float, *, problems: int | None = None) -> float:

@@ -26,7 +26,7 @@ class Contents:
 def newest(records: Iterable[Record]) -> list[Record]:
     """One record for each solution, whatever the card: the rows of the CSV."""
     by_age = sorted(records, key=lambda record: record.created)
-    return list({(record.problem, record.solution): record for record in by_age}.values())
+    return list({record.row: record for record in by_age}.values())
 
 
 class Store:

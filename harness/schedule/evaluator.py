@@ -1,5 +1,6 @@
 """The Python API."""
 
+import os
 import queue
 import secrets
 import weakref
@@ -44,7 +45,7 @@ class Evaluator:
             self._backend = Cluster(ray, settings, seed)
         self.card, self.versions = self._backend.card, self._backend.versions
         self.settings = settings.on(self.card.device)
-        self._finalizer = weakref.finalize(self, self._backend.close)
+        self._finalizer = weakref.finalize(self, _close, self._backend, os.getpid())
 
     def evaluate(self, problem: str, solution: str) -> Record:
         """Both are source text. For a paired file, give its text twice."""
@@ -93,6 +94,11 @@ class Evaluator:
         finally:
             for future in pending:
                 future.cancel()
+
+
+def _close(backend: _Backend, owner: int) -> None:
+    if os.getpid() == owner:  # a forked data loader must not end its parent's processes as it exits
+        backend.close()
 
 
 def _texts(pair: tuple[str, str]) -> tuple[str, str]:

@@ -2,13 +2,11 @@
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
-from pathlib import Path
 
 from harness import __version__
 from harness.build import toolchain
@@ -17,6 +15,7 @@ from harness.catalog.split import problem_hash
 from harness.device.cards import Card, software_versions
 from harness.device.lock import Lock
 from harness.job import Job
+from harness.paths import shown
 from harness.plain import from_plain, to_plain
 from harness.process.channel import Garbled, Message
 from harness.process.child import Child, Gone, Overdue, OverLimit
@@ -40,7 +39,7 @@ def prebuild(server: ForkServer, job: Job, settings: Settings, card: Card) -> li
     quiet = Lock(card, "time").shared() if card.device == "cpu" else contextlib.nullcontext()
     with quiet, contextlib.ExitStack() as stack, contextlib.suppress(Gone, Overdue, OverLimit, Garbled, ValueError):
         stack.callback(worker.end)
-        deadline = time.monotonic() + settings.build_timeout_s * 1.1 + _IMPORT_LIMIT_S
+        deadline = time.monotonic() + settings.build_watchdog_s
         worker.send({"request": "prebuild"} | to_plain({"job": job, "settings": settings, "card": card}))
         limit_s = min(settings.timeout_s, _IMPORT_LIMIT_S)
         message: Message = {"building": False}
@@ -155,8 +154,8 @@ def stamp(record: Record, job: Job, settings: Settings, card: Card, seed: int, d
         seed=seed,
         problem_hash=problem_hash(job.problem.text),
         solution_hash=job.solution.digest,
-        problem_path=shown_path(job.problem.path),
-        solution_path=shown_path(job.solution.path),
+        problem_path=shown(job.problem.path),
+        solution_path=shown(job.solution.path),
         source=job.solution.text,
         created=datetime.now(UTC).isoformat(timespec="microseconds"),
         duration_s=round(duration_s, 3),
@@ -166,10 +165,6 @@ def stamp(record: Record, job: Job, settings: Settings, card: Card, seed: int, d
 @cache
 def versions(card: Card) -> dict[str, str]:
     return {"harness": __version__} | software_versions(card) | toolchain.versions()
-
-
-def shown_path(path: str) -> str:
-    return os.path.relpath(path) if path and Path(path).is_relative_to(Path.cwd()) else path
 
 
 def _row(job: Job, verdict: Verdict, reason: str) -> Record:

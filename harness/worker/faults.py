@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from harness import limits
+from harness import back_ends, limits
 from harness.build.outcome import CompileError, NeedsGpu, ToolMissing
 from harness.errors import HarnessError
 from harness.job import Source
@@ -16,16 +16,6 @@ from harness.model.leaves import Unfinished
 from harness.model.loading import explain
 from harness.worker.tamper import Tampered
 
-# The module that a solution imports, and the package that brings it.
-_BACK_ENDS = {
-    "triton": "triton",
-    "tilelang": "tilelang",
-    "cutlass": "nvidia-cutlass-dsl",
-    "cuda": "cuda-python",
-    "cupy": "cupy",
-    "numba": "numba",
-    "helion": "helion",
-}
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
 
 
@@ -69,8 +59,8 @@ def diagnose(error: BaseException, source: Source, module: ModuleType | None, de
         cause, message, log = (Cause.CANNOT_RUN if device == "cpu" else Cause.MACHINE), str(error), ""
     elif isinstance(error, ToolMissing | HarnessError):
         cause, message = Cause.MACHINE, str(error)
-    elif isinstance(error, ModuleNotFoundError) and error.name in _BACK_ENDS:
-        cause, message = Cause.CANNOT_RUN, f"needs a missing package: pip install {_BACK_ENDS[error.name]}"
+    elif isinstance(error, ModuleNotFoundError) and error.name in back_ends.PACKAGES:
+        cause, message = Cause.CANNOT_RUN, f"needs a missing package: pip install {back_ends.PACKAGES[error.name]}"
     elif isinstance(error, torch.OutOfMemoryError):
         cause = Cause.OUT_OF_MEMORY
     elif any(kind.__name__ == "CompilationError" and _package(kind) == "triton" for kind in type(error).__mro__):
@@ -100,9 +90,9 @@ def _wants_a_gpu(error: BaseException, module: ModuleType | None) -> bool:
     """It failed inside torch.cuda or a GPU back end, or it holds a kernel of one."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in _BACK_ENDS or frame.f_code.co_filename.startswith(_TORCH_CUDA):
+        if package in back_ends.PACKAGES or frame.f_code.co_filename.startswith(_TORCH_CUDA):
             return True
-    return module is not None and any(_package(type(value)) in _BACK_ENDS for value in vars(module).values())
+    return module is not None and any(_package(type(value)) in back_ends.PACKAGES for value in vars(module).values())
 
 
 def _package(kind: type) -> str:

@@ -1,0 +1,17 @@
+"""The packages that solutions write GPU kernels with, besides torch's own extensions."""
+
+from importlib.util import find_spec
+
+PACKAGES = {  # by the module that a solution imports
+    "triton": "triton",
+    "tilelang": "tilelang",
+    "cutlass": "nvidia-cutlass-dsl",
+    "cuda": "cuda-python",
+    "cupy": "cupy",
+    "numba": "numba",
+    "helion": "helion",
+}
+
+
+def installed() -> list[str]:
+    return [module for module in PACKAGES if find_spec(module)]
