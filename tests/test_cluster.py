@@ -1,6 +1,7 @@
 """The Ray back end, on a real cluster of two nodes that listens on loopback and shares no cache."""
 
 import contextlib
+import json
 import os
 import secrets
 import signal
@@ -144,7 +145,7 @@ def records(folder):
 
 @contextlib.contextmanager
 def running(nodes, flags):
-    with psutil.Popen(command(*flags), env=nodes.environment, stdout=subprocess.DEVNULL) as run:
+    with psutil.Popen(command(*flags), env=nodes.environment, stdout=subprocess.PIPE) as run:
         try:
             yield run
         finally:
@@ -219,8 +220,8 @@ def stalling(marker):
 
 def test_a_killed_run_leaves_no_process_on_the_nodes(nodes, tmp_path):
     text = solution("return x * 3", stalling(marker := tmp_path / "stalled"))
-    with running(nodes, nodes.flags(tmp_path, a=text, b=text)):
-        wait_for(marker.is_symlink)
+    with running(nodes, nodes.flags(tmp_path, a=text, b=text)) as run:
+        wait_for(lambda: marker.is_symlink() or run.poll() is not None)
         left = [*nodes.harness_processes(), *psutil.Process(int(os.readlink(marker))).children()]
         assert "sleep" in [process.name() for process in left]
     wait_for(lambda: not any(map(is_alive, left)))
@@ -230,12 +231,12 @@ def test_a_killed_run_leaves_no_process_on_the_nodes(nodes, tmp_path):
 def test_a_node_killed_midway_is_no_solutions_verdict(nodes, tmp_path, first_sign):
     top = stalling(marker := tmp_path / "stalled")
     right, wrong = solution("return x * 3", top), solution("return x", top)
-    with running(nodes, nodes.flags(tmp_path, a=right, b=right, c=wrong, d=right)) as run:
-        wait_for(marker.is_symlink)
+    with running(nodes, [*nodes.flags(tmp_path, a=right, b=right, c=wrong, d=right), "--json"]) as run:
+        wait_for(lambda: marker.is_symlink() or run.poll() is not None)
         os.kill(int(os.readlink(marker)), first_sign)
         time.sleep(0.5)  # for the judge to report a crash
         nodes.other.kill()
-        assert run.wait(240) == 0
+        assert len(json.loads(run.communicate(timeout=240)[0])["results"]) == 4 and run.returncode == 0
     verdicts = {name: record.verdict for name, record in records(tmp_path).items()}
     assert verdicts == {"a": "correct", "b": "correct", "c": "incorrect", "d": "correct"}
 

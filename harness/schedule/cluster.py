@@ -7,6 +7,7 @@ problem's reference, and because only it can tell a solution's crash from the fi
 import atexit
 import queue
 import re
+import secrets
 import threading
 import time
 from collections import Counter, deque
@@ -19,11 +20,12 @@ from functools import partial
 from harness.device.cards import Card
 from harness.errors import HarnessError, UsageError
 from harness.job import Job
+from harness.paths import shown
 from harness.results.record import Record, Verdict
 from harness.schedule import node
 from harness.schedule.connection import Actor, Call, Connection, Lost
 from harness.schedule.local import BUILD_MEMORY_BYTES, seats_per_card
-from harness.schedule.stages import may_build, problem_key, shown_path, stamp
+from harness.schedule.stages import may_build, problem_key, stamp
 from harness.settings import Settings
 
 _ATTEMPTS = 3
@@ -61,7 +63,7 @@ class _Judge:
 
 class Cluster:
     def __init__(self, address: str, settings: Settings, seed: int) -> None:
-        self._seed = seed
+        self._seed, self._run, self._has_builders = seed, secrets.token_hex(8), False
         self._inbox: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._open: set[_Task] = set()
         self._unbuilt: deque[_Task] = deque()
@@ -138,6 +140,8 @@ class Cluster:
         for call in self._building:
             self._ray.cancel(call)
         stopping = [self._ray.ask(judge.actor, node.stop) for judge in self._judges if judge.started]
+        for name in self._builders if self._has_builders else ():
+            stopping.append(self._ray.task([name], node.end_builders, self._run, num_cpus=0))
         self._ray.finished(stopping, _STOP_S, wait_for_all=True)
         for judge in self._judges:
             self._ray.kill(judge.actor)
@@ -245,7 +249,8 @@ class Cluster:
             if len(self._building) >= sum(self._builders.values()) or len(self._built) >= _BUILT_AHEAD:
                 return
             task = self._unbuilt.popleft()
-            arguments = node.Parcel.of(task.job), self._settings, self.card
+            arguments = node.Parcel.of(task.job), self._settings, self.card, self._run
+            self._has_builders = True
             call = self._ray.task(self._builders, node.build, *arguments, num_cpus=1, memory=BUILD_MEMORY_BYTES)
             self._building[call], self._calls[call] = set(self._builders), partial(self._has_built, task)
             task.on_stage("building")
@@ -346,7 +351,7 @@ class Cluster:
 
     def _settle(self, task: _Task, record: Record) -> None:
         self._forget(task)
-        problem_path, solution_path = shown_path(task.job.problem.path), shown_path(task.job.solution.path)
+        problem_path, solution_path = shown(task.job.problem.path), shown(task.job.solution.path)
         with suppress(InvalidStateError):  # it was cancelled
             task.future.set_result(replace(record, problem_path=problem_path, solution_path=solution_path))
 

@@ -21,6 +21,7 @@ from harness.schedule.stages import prebuild, versions
 from harness.settings import Settings
 
 _IDLE_S = 60.0  # a builder's fork server outlives its last build by this, if Ray keeps the worker that long
+_BUILDS_FOR = "HARNESS_BUILDS_FOR"
 
 _local: Local | None = None
 _idle_server: list[tuple[ForkServer, threading.Timer]] = []
@@ -57,22 +58,32 @@ def survey() -> list[tuple[Card, dict[str, str]]]:
     return [(card, versions(card)) for card in (*find_cards("cpu"), *gpus())]
 
 
-def build(parcel: Parcel, settings: Settings, card: Card) -> bytes:
+def build(parcel: Parcel, settings: Settings, card: Card, run: str) -> bytes:
     """The job's builds, for `judge` on any node."""
     _restore_thread_count()
     with _idle_lock:
         server, timer = _idle_server.pop() if _idle_server else (ForkServer(), None)
     if timer:
         timer.cancel()
+    os.environ[_BUILDS_FOR] = run  # marks the fork server for `end_builders`
     try:
         with ExitStack() as held:
             return cache.export_entries([made.key for made in prebuild(server, parcel.unpack(held), settings, card)])
     finally:
+        del os.environ[_BUILDS_FOR]
         timer = threading.Timer(_IDLE_S, _close_idle_server)
         timer.daemon = True
         with _idle_lock:
             _idle_server.append((server, timer))
         timer.start()
+
+
+def end_builders(run: str) -> None:
+    """Ends the fork servers that `build` left in this node's other workers, since no task can be sent to a worker."""
+    for process in psutil.Process(os.getppid()).children(recursive=True):
+        with suppress(psutil.Error):
+            if process.environ().get(_BUILDS_FOR) == run:
+                process.terminate()
 
 
 def start(settings: Settings, seed: int) -> tuple[Card, dict[str, str]]:
