@@ -23,7 +23,7 @@ from harness.catalog.companions import Companions
 from harness.device.cards import Card
 from harness.results.store import Store
 
-pytestmark = pytest.mark.skipif(not util.find_spec("ray"), reason="needs Ray: pip install 'kernel-harness[ray]'")
+pytestmark = pytest.mark.skipif(not util.find_spec("ray"), reason="needs Ray: pip install ray")
 
 PROBLEM = problem("return x * 3")
 QUICK = ("--time-budget", 0.01, "--device", "cpu", "--mode", "eval")
@@ -259,7 +259,7 @@ def test_without_ray_the_error_says_what_to_install(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
     flags = lay_out(tmp_path, PROBLEM, a=solution("return x"))
     done = run_eval(*flags, "--ray", "127.0.0.1:0", env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert done.returncode == 2 and "kernel-harness[ray]" in done.stderr
+    assert done.returncode == 2 and "pip install ray" in done.stderr
 
 
 def test_a_run_uses_the_commonest_card_with_one_set_of_versions():

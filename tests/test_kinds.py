@@ -228,6 +228,18 @@ def test_a_broken_problem_is_not_the_solutions_fault(evaluator, text, words):
     assert words in record.reason
 
 
+def test_a_skipped_trial_does_not_leave_the_solution_a_call_behind(evaluator):
+    forward = """
+        self.calls += 1
+        ill_conditioned = self.calls == 9 and x.dtype == torch.float64
+        return self.linear(x) * self.calls * (2 if ill_conditioned else 1)
+    """
+    text = problem(forward, init="self.linear, self.calls = nn.Linear(40, 40), 0")
+    record = evaluator.evaluate(text, as_solution(text))
+    assert record.verdict == "correct", record.reason
+    assert any("parameters multiplied" in note for note in record.notes)
+
+
 def test_a_stress_trial_that_kills_the_reference_is_skipped(evaluator):
     text = problem("if x.min() > 100:\n    import os\n    os.abort()\nreturn x.sin()")
     record = evaluator.evaluate(text, solution("return x.sin()"))

@@ -1,6 +1,7 @@
 """The order of the checks, and what a failure in each comes to."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -92,14 +93,7 @@ def stress(examiner: Examiner, skipped: Collection[str]) -> Iterator[Failure]:
     """Every failure, so that the reason names each fault. `skipped` are trials that have killed a judge."""
     for episode in examiner.oracle.stress_episodes():
         try:
-            if episode[-1].name in skipped:
-                _note_skipped(examiner, episode[-1])
-                continue
-            with during(place(episode[0])):
-                examiner.rewind()
-            for length in range(1, len(episode) + 1):
-                if failure := _stress_trial(examiner, (*examiner.oracle.declared, *episode[:length])):
-                    yield failure
+            yield from _stress_episode(examiner, episode, skipped)
         except Rejected as rejection:
             ran_out_of_time = rejection.verdict == Verdict.TIMEOUT and not rejection.was_hanging
             needs_room = (
@@ -112,19 +106,19 @@ def stress(examiner: Examiner, skipped: Collection[str]) -> Iterator[Failure]:
                 return
 
 
-def _stress_trial(examiner: Examiner, history: History) -> Failure | None:
-    try:
-        answer = examiner.answer(history)
-        if examiner.oracle.can_take(answer):
-            return examiner.put(history, answer)
-    except (ProblemError, NoTruth):
-        pass
-    _note_skipped(examiner, history[-1])
-    return None
-
-
-def _note_skipped(examiner: Examiner, trial: Trial) -> None:
-    examiner.notes[f"Skipped, since the reference cannot take it: {trial.name} ({trial.mode})."] = None
+def _stress_episode(examiner: Examiner, episode: History, skipped: Collection[str]) -> Iterator[Failure]:
+    """A skipped trial ends its episode, or the solution would be a call behind the reference."""
+    with during(place(episode[0])):
+        examiner.rewind()
+    for length, trial in enumerate(episode, 1):
+        history, answer = (*examiner.oracle.declared, *episode[:length]), None
+        with suppress(ProblemError, NoTruth):
+            answer = None if trial.name in skipped else examiner.answer(history)
+        if answer is None or not examiner.oracle.can_take(answer):
+            examiner.notes[f"Skipped, since the reference cannot take it: {episode[-1].name} ({trial.mode})."] = None
+            return
+        if failure := examiner.put(history, answer):
+            yield failure
 
 
 def gradients(examiner: Examiner) -> str:

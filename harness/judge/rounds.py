@@ -20,7 +20,6 @@ from harness.reference.trials import History, Shape, Trial
 from harness.results.record import Failure, Verdict
 
 SOLUTION, EAGER = 0, 1  # positions in a round's readings; torch.compile comes third
-_PLACEMENTS, _PLACED_BYTES = 15, 40 << 20  # odd, so that none always falls to the side that goes first
 _EAGER_SHARE = 0.25  # of an allowance, that eager's own error can take up
 
 
@@ -51,7 +50,6 @@ class Rounds:
             inputs = self._oracle.problem.draw(self._history[-1])
         self.where = Failure(self._history[-1].name, "", self.mode, shape=inputs.shape)
         call = replace(call_for(self._history[-1], inputs), spin_us=spin_us, guarded_bytes=() if guarded else None)
-        call = replace(call, placement=self._made % self._placements(inputs))
         order = [SOLUTION, *range(EAGER, EAGER + len(self._baselines))]
         if self._made % 2:  # neither process always follows the other
             order = [*order[1:], SOLUTION]
@@ -97,11 +95,6 @@ class Rounds:
         if (len(theirs), len(own)) != (rounds, rounds * count):
             return None
         return [theirs, *(own[index::count] for index in range(count))]
-
-    def _placements(self, inputs: Bundle) -> int:
-        """Where a short kernel's tensors lie moves its time by a percent, so small ones take turns at many places."""
-        size_bytes = inputs.size_bytes + self._oracle.models.traits(self.mode).output_bytes
-        return _PLACEMENTS if size_bytes <= _PLACED_BYTES and self._bench.card.device == "cuda" else 1
 
     def _call(self, side: int, call: Call, inputs: Bundle) -> Reading:
         if side == SOLUTION:

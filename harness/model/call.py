@@ -21,7 +21,6 @@ class Call:
     mode: str
     seed: int
     spin_us: float = 100.0  # how long the GPU is kept busy while the host queues the call; 0 measures wall time
-    placement: int = 0  # which of the runner's sets of input tensors to use
     guarded_bytes: tuple[int, ...] | None = None  # the outputs' sizes, to have free memory poisoned and watched
 
 

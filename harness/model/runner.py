@@ -1,7 +1,7 @@
 """Calls a model under the stopwatch. The reference and the solution are timed by this same code."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
@@ -11,48 +11,36 @@ from harness.model.call import Call, Subject
 from harness.model.leaves import GRADIENT, OUTPUT, Leaf, Unfinished, checksum
 
 
-@dataclass
-class _Placement:
-    """Inputs at fixed addresses. It also holds on to the last results, so that other placements' lie elsewhere."""
-
-    memories: list[torch.Tensor]
-    tensors: list[torch.Tensor]
-    leaves: dict[str, Leaf] = field(default_factory=dict)
-
-
 class Runner:
     def __init__(self, subject: Subject, device: Device) -> None:
         self.subject, self._device = subject, device
         self.leaves: dict[str, Leaf] = {}
         self._specs: tuple[Spec, ...] = ()
-        self._placements: dict[int, _Placement] = {}
+        self._memories: list[torch.Tensor] = []
+        self._tensors: list[torch.Tensor] = []
         self._on_return: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
-    def memories_for(self, specs: tuple[Spec, ...], placement: int = 0) -> list[torch.Tensor]:
+    def memories_for(self, specs: tuple[Spec, ...]) -> list[torch.Tensor]:
         """While the shapes stay, so do the tensors: they are refilled, so a result kept by address is stale."""
-        if specs != self._specs:
+        self.leaves, self._on_return = {}, []
+        if specs != self._specs or not all(map(_is_intact, specs, self._tensors, self._memories)):
             self.release()
-        self._specs, self.leaves, self._on_return = specs, {}, []
-        kept = self._placements.pop(placement, None)
-        if kept is None or not all(map(_is_intact, specs, kept.tensors, kept.memories)):
-            memories = [spec.allocate(self._device.name) for spec in specs]
-            kept = _Placement(memories, list(map(Spec.view, specs, memories)))
-        self._placements[placement] = _Placement(kept.memories, kept.tensors)
-        return kept.memories
+            self._memories = [spec.allocate(self._device.name) for spec in specs]
+            self._specs, self._tensors = specs, list(map(Spec.view, specs, self._memories))
+        return self._memories
 
     def release(self) -> None:
-        self.leaves, self._on_return, self._specs, self._placements = {}, [], (), {}
+        self.leaves, self._on_return, self._specs, self._memories, self._tensors = {}, [], (), [], []
 
     def call(self, call: Call, fill: Callable[[Sequence[torch.Tensor]], object]) -> Reading:
         """`fill` queues the inputs' copy. It follows the spin, so work that jumps the queue reads old values."""
-        memories = self.memories_for(call.form.specs, call.placement)
-        placement = self._placements[call.placement]
-        self.subject.prepare(call, placement.tensors)
+        memories = self.memories_for(call.form.specs)
+        self.subject.prepare(call, self._tensors)
         with self._device.guard(call.guarded_bytes) as overruns:
             self._device.start(call.spin_us, lambda: fill(memories))
             result = self.subject.run()
             self._device.stop()
-            self.leaves = placement.leaves = self.subject.collect(*result)
+            self.leaves = self.subject.collect(*result)
             self._on_return = [
                 (name, leaf.tensor, checksum(leaf.tensor))
                 for name, leaf in self.leaves.items()

@@ -22,7 +22,7 @@ from harness.paths import PACKAGE
 try:
     import ray
 except ImportError as error:
-    raise UsageError("--ray needs Ray. Install it with `pip install 'kernel-harness[ray]'`.") from error
+    raise UsageError("--ray needs Ray. Install it with `pip install ray`.") from error
 
 Call = Any  # Ray's reference to a result that is on its way
 Actor = Any

@@ -10,7 +10,7 @@ from harness.results.record import Speedup
 # What more samples cannot average away, between two processes that run the same code: an offset that depends on the
 # clock, and a share: where each one's memory lies and, for events, the gaps between its launches.
 # benchmarks/timing.py checks the coverage.
-OFFSET_US = {"events": 0.75, "cupti": 0.07, "host": 0.5}
+OFFSET_US = {"events": 0.75, "cupti": 0.1, "host": 0.5}
 PLACEMENT_SHARE = {"events": 0.015, "cupti": 0.002, "host": 0.01}
 
 
@@ -54,5 +54,5 @@ class StoppingRule:
         if elapsed_s >= self.budget_s or len(solution_us) >= self.most:
             return True
         # Well under the clock's own offset, more samples narrow nothing.
-        tight = max(self.tight, 0.4 * OFFSET_US[clock] / min(median(baseline_us), median(solution_us)))
+        tight = max(self.tight, 0.3 * OFFSET_US[clock] / min(median(baseline_us), median(solution_us)))
         return len(solution_us) >= self.fewest_to_be_tight and sampling_error(baseline_us, solution_us) <= tight
