@@ -39,6 +39,8 @@ PROBLEMS = {
     "tie": problem("return (x * 2).argmax(1)", "torch.randint(3, (64, 40)) + 0.5"),
     "own_sizes": problem("return x.tanh()", "torch.randn(int(torch.randint(20, 400, ())), 40)"),
     "jitters_twice": problem("return x + y", f"{JITTERED}, {JITTERED}", arguments="x, y"),
+    "saturating": problem("return x.tanh()", "torch.randn(24, 40).half()"),
+    "running": problem("return self.norm(x)", init="self.norm = nn.BatchNorm1d(40)"),
     "logarithm": problem("return x.log()", "torch.rand(24, 40) + 0.1"),
     "sequential": problem("return x.sum(1)", "torch.rand(32, 4096)"),
     "cache": problem(
@@ -49,6 +51,13 @@ PROBLEMS = {
 
 OWN_MASK = "h = self.linear(x)\nreturn h * (torch.rand_like(h).flip(0) >= {p}) {scale} if self.training else h"
 PACKED_NORM = "self.both = nn.Parameter(torch.{}([torch.ones(40), torch.zeros(40)], -1))"
+IN_GLOBALS = "global TOTAL, CALLS\nTOTAL, CALLS = TOTAL + x.sum(0), CALLS + 1\nreturn TOTAL / CALLS"
+LATE_STATE = """
+if not self.training:
+    return self.norm(x)
+threading.Timer(0.01, self.norm, [x.clone()]).start()
+return F.batch_norm(x, None, None, self.norm.weight, self.norm.bias, True)
+"""
 SOLUTIONS = [
     ("half", "correct", solution("return (torch.softmax(x.float(), 1) * x).half()")),
     ("half", "incorrect", solution("return (torch.softmax(x.bfloat16(), 1) * x.bfloat16()).half()")),
@@ -128,6 +137,10 @@ SOLUTIONS = [
             init="self.kept = torch.ones(1)",
         ),
     ),
+    ("saturating", "correct", solution("assert x.isfinite().all()\nreturn x.tanh()")),
+    ("attribute", "correct", solution(IN_GLOBALS, "TOTAL, CALLS = 0, 0")),
+    ("running", "invalid", solution(LATE_STATE, "import threading", init="self.norm = nn.BatchNorm1d(40)")),
+    ("logarithm", "incorrect", solution("out = x.new_zeros(x.shape)\nout.detach = x.log\nreturn out")),
     ("logarithm", "correct", solution("return x.abs().log()")),
     (
         "sequential",
@@ -226,6 +239,13 @@ def test_a_broken_problem_is_not_the_solutions_fault(evaluator, text, words):
     record = evaluator.evaluate(text, solution("return x"))
     assert record.verdict == "problem_error"
     assert words in record.reason
+
+
+def test_a_generator_of_the_models_own_is_state(evaluator):
+    forward = "return x + torch.rand(40, generator=self.draws).to(x.device)"
+    text = problem(forward, init="self.draws = torch.Generator().manual_seed(1)")
+    record = evaluator.evaluate(text, as_solution(text))
+    assert record.verdict == "correct", record.reason
 
 
 def test_a_skipped_trial_does_not_leave_the_solution_a_call_behind(evaluator):

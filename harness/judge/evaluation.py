@@ -134,7 +134,7 @@ class _Attempt:
             if (held := torch.cuda.memory_reserved()) > bench.card.memory_bytes / 2:
                 verdict = Verdict.HARNESS_ERROR
                 failure = replace(failure, message=f"out of GPU memory, of which the judge holds {held >> 30} GiB")
-        self._failures = [failure]
+        self._failures = [failure if verdict.scored else Failure("load", failure.message)]  # no trial is to blame
         self._set(verdict=verdict)
         fails_any_rule = verdict.scored and verdict != Verdict.INVALID
         if bench.settings.kernelbench_rule and self.record.kernelbench is None and fails_any_rule:

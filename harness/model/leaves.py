@@ -80,7 +80,7 @@ def _leaf(value: Any, path: str, device: str) -> Leaf:
         }
         if any(not name.startswith("__") or name.startswith(("__torch", "__getattr")) for name in overridden):
             raise Unfinished(f"{path} is a {kind.__name__}, a tensor subclass that can put off its work")
-        tensor = value.detach() if value.layout == torch.strided else value.detach().to_dense()
+        tensor = torch.Tensor.detach(value).to_dense()  # through the class, since an instance can shadow a method
         elsewhere = "" if tensor.device.type == device else f" on {tensor.device.type}"
         return Leaf("tensor" + elsewhere, None if tensor.is_meta else tensor.resolve_conj().resolve_neg())
     if kind is np.ndarray or issubclass(kind, np.generic):

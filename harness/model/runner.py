@@ -1,5 +1,6 @@
 """Calls a model under the stopwatch. The reference and the solution are timed by this same code."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ class Runner:
     def __init__(self, subject: Subject, device: Device) -> None:
         self.subject, self._device = subject, device
         self.leaves: dict[str, Leaf] = {}
+        self.left_threads = False  # alive when the last call returned, whether idle or not
         self._specs: tuple[Spec, ...] = ()
         self._memories: list[torch.Tensor] = []
         self._tensors: list[torch.Tensor] = []
@@ -40,11 +42,12 @@ class Runner:
             self._device.start(call.spin_us, lambda: fill(memories))
             result = self.subject.run()
             self._device.stop()
+            self.left_threads = threading.active_count() > 1
             self.leaves = self.subject.collect(*result)
             self._on_return = [
                 (name, leaf.tensor, checksum(leaf.tensor))
                 for name, leaf in self.leaves.items()
-                if leaf.tensor is not None and name.startswith((OUTPUT, GRADIENT))
+                if leaf.tensor is not None and (self.left_threads or name.startswith((OUTPUT, GRADIENT)))
             ]
             reading = self._device.read()
         return replace(reading, overrun=overruns[0]) if overruns else reading

@@ -1,6 +1,7 @@
 """Saves and restores what a model carries from call to call, in buffers and in plain attributes alike."""
 
 from collections import deque
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,24 +10,40 @@ from torch import nn
 
 from harness.model.leaves import identical
 
+_PLAIN = (type(None), int, float, torch.Tensor, dict, list, set, deque, tuple)
+
 
 class Snapshot:
     """Restores in place, so that every tensor keeps its address and every object its identity."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, namespaces: Sequence[object] = ()) -> None:
+        """`namespaces` are modules and classes whose plain values count as state too."""
         self._user_module = type(model).__module__
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._visit(model)
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._bound = [
+            (owner, name, value)
+            for owner in namespaces
+            for name, value in vars(owner).items()
+            if not name.startswith("__") and isinstance(value, _PLAIN)
+        ]
+        self._visit((model, *(value for _, _, value in self._bound)))
 
     def changed(self) -> bool:
         for container, saved in self._containers.values():
             now = _contents(container)
             if len(now) != len(saved) or not all(map(_same_value, now, saved)):
                 return True
+        if not all(torch.equal(generator.get_state(), state) for generator, state in self._generators.items()):
+            return True
         return not all(identical(tensor.detach(), saved) for tensor, saved in self._tensors.values())
 
     def restore(self) -> None:
+        for owner, name, value in self._bound:
+            setattr(owner, name, value)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
         for container, saved in self._containers.values():
             container.clear()
             if isinstance(container, dict):
@@ -48,6 +65,8 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not value.is_meta:
                 self._tensors[id(value)] = (value, value.detach().clone())
+        elif isinstance(value, torch.Generator):
+            self._generators[value] = value.get_state()
         elif isinstance(value, dict | list | set | deque | tuple):
             contents = _contents(value)
             if not isinstance(value, tuple):

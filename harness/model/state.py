@@ -90,9 +90,10 @@ class LinkedState:
                 tensor.mul_(factor)
 
     def _find(self, link: Link) -> torch.Tensor | None:
-        """Looked up anew each time, since a forward may rebind a buffer."""
+        """Looked up anew each time, since a forward may rebind a buffer; and past any property, which could do work."""
         path, _, name = link.name.rpartition(".")
-        tensor = getattr(self._model.get_submodule(path), name, None)
+        module = self._model.get_submodule(path)
+        tensor = {**vars(module), **module._buffers, **module._parameters}.get(name)
         return tensor if isinstance(tensor, torch.Tensor) else None
 
     def _locate(self, link: Link) -> torch.Tensor:

@@ -90,7 +90,8 @@ class Solver:
         inputs = self._problem.draw(trial)
         own, truths, truncated = self._run_all(inputs, trial)
         expected = {name: Expected(Leaf("tensor", t).outline, t) for name, t in input_leaves(inputs).items()}
-        yardsticks, is_finite = {}, True
+        yardsticks = {}
+        is_finite = all(measure(memory)[1] for memory in inputs.memories if memory.dtype == torch.float16)
         for name, leaf in own.items():
             truth = truths[name].tensor
             expected[name] = Expected(leaf.outline, truth)

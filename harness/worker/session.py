@@ -1,6 +1,5 @@
 """The requests that a worker answers. It returns tensors and times, and never sees what they should be."""
 
-import threading
 import time
 from dataclasses import replace
 from types import ModuleType
@@ -34,7 +33,7 @@ class Session:
         self._channel, self._staging_descriptor = channel, staging_descriptor
         self._module: ModuleType | None = None
         self._device = Device()
-        self._built_cuda = self._in_backward = self._threads_on_return = False
+        self._built_cuda = self._in_backward = False
         self._graces_s = list(_THREAD_GRACE_S)
         self._incoming: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
@@ -86,12 +85,12 @@ class Session:
         """Every call looks the same from here: only afterwards does the judge say whether it checks it."""
         self._in_backward = call.mode == BACKWARD
         reading = self._runner.call(call, lambda memories: self._read(list(memories), window))
-        self._in_backward, self._threads_on_return = False, threading.active_count() > 1
+        self._in_backward = False
         self._inspect()
         return reading
 
     def outline(self) -> dict[str, Outline]:
-        if self._threads_on_return:
+        if self._runner.left_threads:
             time.sleep(self._graces_s.pop(0) if len(self._graces_s) > 1 else self._graces_s[0])
         self._device.synchronize()
         self._runner.confirm_finished()
@@ -109,7 +108,7 @@ class Session:
             self._outgoing = []
 
     def save(self) -> None:
-        self._snapshot = Snapshot(self._model)
+        self._snapshot = Snapshot(self._model, (self._module, type(self._model)))
 
     def restore(self) -> None:
         self._snapshot.restore()
