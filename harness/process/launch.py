@@ -1,5 +1,6 @@
 """Starts the fork server, in the environment that judges and workers need."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -38,18 +39,18 @@ class ForkServer:
         self._closed = False
 
     def spawn(self, role: str, gpu: str, memory_bytes: int | None = None) -> Child:
-        with self._lock:
-            if self._closed:
-                raise HarnessError("The evaluator is closed.")
-            if self.has_died():
-                self._start()
-        try:
-            return Child(self._client, role, gpu, memory_bytes=memory_bytes)
-        except (Gone, OSError) as error:
-            log = b"" if self._closed else os.pread(self._log.fileno(), 1 << 16, 0)
-            raise HarnessError(
-                f"The process that imports torch ended. {log.decode(errors='replace')[-1500:]}"
-            ) from error
+        failed = None
+        for _ in range(2):  # a server that has just been killed may not look dead yet
+            with self._lock:
+                if self._closed:
+                    raise HarnessError("The evaluator is closed.")
+                if self.has_died() or self._process is failed:
+                    self._start()
+                failed, client = self._process, self._client
+            with contextlib.suppress(Gone, OSError):
+                return Child(client, role, gpu, memory_bytes=memory_bytes)
+        log = b"" if self._closed else os.pread(self._log.fileno(), 1 << 16, 0)
+        raise HarnessError(f"The process that imports torch ended. {log.decode(errors='replace')[-1500:]}")
 
     def has_died(self) -> bool:
         return self._process is None or self._process.poll() is not None
