@@ -19,18 +19,19 @@ def rerun_s(folder: Path, count: int) -> float:
     (folder / "problems").mkdir()
     run = partial(python, "run_eval.py", "--strict", "--problems", folder / "problems", "--results", folder / "out")
 
-    def add(problem: str, solution: str) -> None:
+    def add(problem: str, solution: str) -> str:
         (folder / "problems" / f"{problem}.py").write_text(PROBLEM.format(torch="x.relu()"))
         (folder / "solutions" / problem).mkdir(parents=True, exist_ok=True)
-        (folder / "solutions" / problem / f"{solution}.py").write_text(SOLUTION)
+        (path := folder / "solutions" / problem / f"{solution}.py").write_text(SOLUTION)
+        return str(path)
 
     add("p0", "s0")
     run()
     store = Store(folder / "out")
     (record,) = store.read().records
     for number in range(1, count):
-        add(f"p{number // 40}", f"s{number}")
-        store.add(replace(record, problem=f"p{number // 40}", solution=f"s{number}"))
+        problem, solution = f"p{number // 40}", f"s{number}"
+        store.add(replace(record, problem=problem, solution=solution, solution_path=add(problem, solution)))
     return seconds(run)
 
 
