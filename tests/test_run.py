@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -169,3 +171,18 @@ def test_a_damaged_or_newer_record_is_named_and_left_alone(tmp_path):
 def test_stored_results_keep_opening(folder):
     contents = Store(folder).read()
     assert contents.records and not contents.unreadable
+
+
+def test_an_installed_harness_keeps_new_solutions_in_the_working_directory(tmp_path):
+    package, work = tmp_path / "site" / "harness", tmp_path / "work"
+    shutil.copytree(ROOT / "harness", package)
+    (package / "bundled").mkdir()
+    work.mkdir()
+    lay_out(package / "bundled", PROBLEM, shipped=RIGHT)
+    installed = [sys.executable, "-c", "from harness.cli.main import main; raise SystemExit(main())"]
+    for arguments in (["new", "p", "mine", "--backend", "triton"], ["--device", "cpu", "--time-budget", "0.01"]):
+        subprocess.run(
+            [*installed, *arguments], cwd=work, env=os.environ | {"PYTHONPATH": str(package.parent)}, check=True
+        )
+    assert (work / "solutions" / "p" / "mine.py").exists()
+    assert rows(work) == {"mine": "correct"}

@@ -11,7 +11,7 @@ from harness.cli import options
 from harness.cli.single import run_command
 from harness.errors import UsageError
 from harness.job import Source
-from harness.paths import shown
+from harness.paths import PACKAGE, shown
 from harness.starter.compose import BACKENDS, starter
 
 
@@ -27,6 +27,9 @@ def main(argv: list[str]) -> int:
     from harness.report.screen import Screen
 
     problem = _problem(args)
+    if args.solutions.is_relative_to(PACKAGE):  # an upgrade would delete it from there
+        Path("solutions").mkdir(exist_ok=True)
+        args.solutions = Path("solutions")
     path = args.solutions / problem.name / f"{_checked(args.name.removesuffix('.py'))}.py"
     _create(path, starter(problem, args.backend))
     command = run_command(args, path)

@@ -83,7 +83,7 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def add_folders(parser: argparse.ArgumentParser) -> None:
-    """The working directory's own problems come first, then those of the checkout or the installed package."""
+    """The working directory's own folders come first, then those of the checkout or the installed package."""
     home = Path() if Path("problems").is_dir() else SHIPPED
     group = parser.add_argument_group("folders")
     for name, default in (("problems", home / "problems"), ("solutions", None), ("results", Path("results"))):
@@ -92,7 +92,7 @@ def add_folders(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument("--level", type=_integers, default=(), metavar="1,2", help="only these KernelBench levels")
     group.add_argument("--id", type=_integers, default=(), metavar="1,5-9", help="only these KernelBench problem ids")
-    parser.set_defaults(solutions=home / "solutions")
+    parser.set_defaults(solutions=(Path() if Path("solutions").is_dir() else home) / "solutions")
 
 
 class _Folder(argparse.Action):
