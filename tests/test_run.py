@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -83,7 +84,8 @@ def test_a_run_ended_midway_loses_nothing_and_leaves_no_process(tmp_path, ending
             time.sleep(600)
     """
     flags = [*lay_out(tmp_path, PROBLEM, a=RIGHT, b=solution("return x.relu()", top)), *QUICK]
-    with psutil.Popen(command(*flags), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+    hears_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with psutil.Popen(command(*flags), stderr=subprocess.DEVNULL, preexec_fn=hears_ctrl_c) as run:
         wait_for(lambda: marker.exists() and stored(tmp_path))
         descendants = run.children(recursive=True)
         assert "sleep" in [process.name() for process in descendants]
