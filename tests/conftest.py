@@ -33,5 +33,5 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def evaluator():
     """On the GPU where there is one, so that the same tests cover both devices."""
-    with Evaluator(Settings(time_budget_s=0.01, timeout_s=60)) as made:
+    with Evaluator(Settings(time_budget_s=0.01, timeout_s=60, seed=1)) as made:
         yield made
