@@ -22,7 +22,7 @@ from harness.model.leaves import Leaf, Outline
 from harness.model.state import Entry
 from harness.plain import from_plain
 from harness.process.channel import Decoder, Garbled, encode
-from harness.process.staging import windows
+from harness.process.staging import Staging, windows
 from harness.results.record import Launch
 from harness.timing.statistics import StoppingRule, geometric_mean, speedup
 from harness.worker.faults import Fault
@@ -74,6 +74,16 @@ def test_neither_chunks_nor_layout_change_a_distance(shape, seed, chunk):
         found, finite = measure(first, second)
     assert finite and found.largest == (first - second).abs().max()
     assert found.rms == pytest.approx(float((first - second).square().mean().sqrt()))
+
+
+@given(shapes, seeds, st.sampled_from([1e-44, 1e-25, 1e-13, 1.0, 1e13, 1e25, 3e38]), st.booleans())
+def test_a_distance_in_float32_is_that_in_float64(shape, seed, scale, spoilt):
+    first, second = ((drawn(shape, seed + n).tanh() * scale).float() for n in range(2))
+    first.view(-1)[0] += math.nan if spoilt else 0
+    for tensors in ([first], [first, second], [first.bfloat16(), second]):
+        (found, finite), (exact, exactly_finite) = measure(*tensors), measure(*(t.double() for t in tensors))
+        assert finite == exactly_finite
+        assert (found.rms, found.largest) == pytest.approx((exact.rms, exact.largest), rel=1e-5, abs=0)
 
 
 @given(st.integers(2**53, 2**62))
@@ -171,6 +181,18 @@ def test_windows_carry_every_byte_once(sizes):
         assert all(piece.offset + piece.size <= 1024 for piece in window)
     carried = [(p.tensor, byte) for window in plan for p in window for byte in range(p.start, p.start + p.size)]
     assert carried == [(tensor, byte) for tensor, size in enumerate(sizes) for byte in range(size)]
+
+
+@given(st.lists(st.integers(0, 700), max_size=3))
+def test_slots_do_not_overlap(sizes):
+    staging = Staging(torch.zeros(4096, dtype=torch.uint8))
+    filled = lambda value: [torch.full((size,), value, dtype=torch.uint8) for size in sizes]  # noqa: E731
+    numbers = range(staging.slots(filled(0)))
+    for number in numbers:
+        staging.write(filled(number), staging.slot(filled(0), number))
+    for number in numbers:
+        staging.read(received := filled(255), staging.slot(received, number))
+        assert all(map(torch.equal, received, filled(number)))
 
 
 ranges = st.lists(st.integers(0, 60), min_size=2, max_size=2).map(lambda ends: tuple(sorted(ends)))

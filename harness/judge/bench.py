@@ -63,7 +63,7 @@ class Bench:
     @cached_property
     def staging(self) -> Staging:
         self.device.synchronize()
-        return Staging.create(self.card.device)
+        return Staging.create(self.card)
 
     @cached_property
     def problem(self) -> Problem:

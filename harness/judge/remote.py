@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any
@@ -20,7 +20,7 @@ from harness.model.leaves import Outline
 from harness.plain import from_plain, to_plain
 from harness.process.channel import Garbled
 from harness.process.child import Child, Gone, Overdue, OverLimit
-from harness.process.staging import SIZE_BYTES, Staging, windows
+from harness.process.staging import Staging, Window
 from harness.results.record import Verdict
 from harness.settings import Settings
 from harness.worker.faults import Cause, Fault
@@ -59,7 +59,8 @@ class Worker:
 
     def attach(self, staging: Staging, device: Device, memory_share: float, default_dtype: str) -> None:
         self._staging, self._device = staging, device
-        self.ask("attach", handle=staging.handle, memory_share=memory_share, default_dtype=default_dtype)
+        shared = {"handle": staging.handle, "size_bytes": staging.size_bytes}
+        self.ask("attach", **shared, memory_share=memory_share, default_dtype=default_dtype)
 
     def has_time_for(self, calls: int) -> bool:
         return calls * median(self._calls_s) < self._running_left_s
@@ -75,18 +76,31 @@ class Worker:
             return from_plain(returns, reply["result"]) if returns else None
 
     def ask_with(self, tensors: Bundle, request: str, returns: Any = None, **arguments: Any) -> Any:
-        for window in self._stage(tensors):
+        for window in self._staging.plan(tensors.memories):
+            self._stage(tensors, window)
             self.ask("receive", specs=tensors.form.specs, window=window, for_call=False)
         return self.ask(request, returns, form=tensors.form, **arguments)
 
     def call(self, call: Call, inputs: Bundle) -> Reading:
         """The last window is left for the worker to copy behind its spin."""
-        last = len(windows([memory.nbytes for memory in inputs.memories])) - 1
-        for window in self._stage(inputs):
-            if window < last:
-                self.ask("receive", specs=inputs.form.specs, window=window, for_call=True)
+        *earlier, last = self._staging.plan(inputs.memories)
+        for window in earlier:
+            self._stage(inputs, window)
+            self.ask("receive", specs=inputs.form.specs, window=window, for_call=True)
+        self._stage(inputs, last)
+        return self._call(call, last)
+
+    def calls(self, calls: Sequence[Call], inputs: Sequence[Bundle]) -> Iterator[Reading]:
+        """With nothing of the judge's on the device between them. The inputs must fit in the staging's slots."""
+        slots = [self._staging.slot(bundle.memories, number) for number, bundle in enumerate(inputs)]
+        for bundle, slot in zip(inputs, slots, strict=True):
+            self._staging.write(bundle.memories, slot)
+        self._device.synchronize()
+        return map(self._call, calls, slots)
+
+    def _call(self, call: Call, window: Window) -> Reading:
         left_s = self._running_left_s
-        reading: Reading = self.ask("call", Reading, call=call, window=last)
+        reading: Reading = self.ask("call", Reading, call=call, window=window)
         self._calls_s.append(left_s - self._running_left_s)
         if not (1e-3 < reading.time_us < 1e10 and 0 <= reading.host_us < 1e10):
             raise Stopped(Verdict.INVALID, Fault(Cause.CHEATED, f"reported a time of {reading.time_us} us"))
@@ -99,25 +113,24 @@ class Worker:
         for name, outline in outlines.items():
             dtype = getattr(torch, outline.dtype)
             size_bytes += torch.Size(outline.shape).numel() * dtype.itemsize
-            if size_bytes > SIZE_BYTES and batch:
+            if size_bytes > self._staging.size_bytes and batch:
                 yield from self._fill(batch, outlines)
                 size_bytes = torch.Size(outline.shape).numel() * dtype.itemsize
             batch[name] = torch.empty(outline.shape, dtype=dtype, device=self._device.name)
         yield from self._fill(batch, outlines)
 
     def _fill(self, batch: dict[str, torch.Tensor], outlines: dict[str, Outline]) -> Iterator[tuple[str, torch.Tensor]]:
-        for number, window in enumerate(windows([tensor.nbytes for tensor in batch.values()]) if batch else ()):
-            self.ask("send", dtypes={name: outlines[name].dtype for name in batch}, window=number)
+        dtypes, plan = {name: outlines[name].dtype for name in batch}, self._staging.plan(list(batch.values()))
+        for window in plan if batch else ():
+            self.ask("send", dtypes=dtypes, window=window, is_last=window is plan[-1])
             self._staging.read(list(batch.values()), window)
             self._device.synchronize()
         for name in list(batch):
             yield name, batch.pop(name)
 
-    def _stage(self, bundle: Bundle) -> Iterator[int]:
-        for number, window in enumerate(windows([memory.nbytes for memory in bundle.memories])):
-            self._staging.write(bundle.memories, window)
-            self._device.synchronize()
-            yield number
+    def _stage(self, bundle: Bundle, window: Window) -> None:
+        self._staging.write(bundle.memories, window)
+        self._device.synchronize()
 
     def _await_reply(self) -> dict[str, Any]:
         """A build has a limit of its own, and does not hold the card."""

@@ -43,19 +43,35 @@ class Rounds:
         self._history = self._oracle.declared
 
     def play(self, spin_us: float, *, guarded: bool = False) -> list[Reading]:
-        self._made += 1
-        seed = derive_seed(self._oracle.seed, self.mode, self.shape, self._made)
-        self._history += (Trial(f"timed call {self._made}", self.mode, self.shape, seed),)
-        with self._bench.blaming_the_problem("a timed call"):
-            inputs = self._oracle.problem.draw(self._history[-1])
-        self.where = Failure(self._history[-1].name, "", self.mode, shape=inputs.shape)
-        call = replace(call_for(self._history[-1], inputs), spin_us=spin_us, guarded_bytes=() if guarded else None)
+        trial, call, inputs = self._draw(self._made + 1, spin_us)
+        call = replace(call, guarded_bytes=() if guarded else None)
+        self._begin(trial, inputs)
         order = [SOLUTION, *range(EAGER, EAGER + len(self._baselines))]
         if self._made % 2:  # neither process always follows the other
             order = [*order[1:], SOLUTION]
         readings = {side: self._call(side, call, inputs) for side in order}
-        self._oracle.disturbed()
         return [readings[side] for side in sorted(readings)]
+
+    def play_in_a_row(self, most: int, spin_us: float, stop_below_us: float) -> list[list[Reading]]:
+        """Several rounds: first all the solution's calls, then the baselines'. Only the last can be checked.
+
+        A call that follows a change of context takes a little longer, by an amount that differs between processes.
+        """
+        drawn = [self._draw(self._made + 1, spin_us)]
+        if (count := min(most, self._bench.staging.slots(drawn[0][2].memories))) < 2:
+            return [self.play(spin_us)]
+        drawn += [self._draw(self._made + 1 + ahead, spin_us) for ahead in range(1, count)]
+        trials, calls, bundles = zip(*drawn, strict=True)
+        solution, played = self._examiner.worker.calls(calls, bundles), []
+        for trial, inputs in zip(trials, bundles, strict=True):
+            self._begin(trial, inputs)
+            with during(self.where):
+                played.append([next(solution)])
+            if played[-1][SOLUTION].time_us < stop_below_us:
+                break
+        for readings, call, inputs in zip(played, calls, bundles, strict=False):
+            readings += [self._call(EAGER + index, call, inputs) for index in range(len(self._baselines))]
+        return played
 
     def check(self) -> None:
         """Judge the last round. Close agreement with eager settles it; otherwise the full comparison does."""
@@ -95,6 +111,19 @@ class Rounds:
         if (len(theirs), len(own)) != (rounds, rounds * count):
             return None
         return [theirs, *(own[index::count] for index in range(count))]
+
+    def _draw(self, number: int, spin_us: float) -> tuple[Trial, Call, Bundle]:
+        seed = derive_seed(self._oracle.seed, self.mode, self.shape, number)
+        trial = Trial(f"timed call {number}", self.mode, self.shape, seed)
+        with self._bench.blaming_the_problem("a timed call"):
+            inputs = self._oracle.problem.draw(trial)
+        return trial, replace(call_for(trial, inputs), spin_us=spin_us), inputs
+
+    def _begin(self, trial: Trial, inputs: Bundle) -> None:
+        self._made += 1
+        self._history += (trial,)
+        self._oracle.disturbed()
+        self.where = Failure(trial.name, "", self.mode, shape=inputs.shape)
 
     def _call(self, side: int, call: Call, inputs: Bundle) -> Reading:
         if side == SOLUTION:

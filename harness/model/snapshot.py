@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from harness.model.leaves import identical
 
 _PLAIN = (type(None), int, float, torch.Tensor, dict, list, set, deque, tuple)
+_ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 class Snapshot:
@@ -72,13 +74,14 @@ class Snapshot:
             if not isinstance(value, tuple):
                 self._containers[id(value)] = (value, contents)
             for item in contents:
-                self._visit(item)
+                if type(item) not in _ATOMS:
+                    self._visit(item)
         elif isinstance(value, nn.Module | SimpleNamespace) or type(value).__module__ == self._user_module:
             self._visit(getattr(value, "__dict__", None))
 
 
 def _contents(container: Any) -> list[Any]:
-    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+    return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
 
 
 def _same_value(first: Any, second: Any) -> bool:

@@ -4,13 +4,15 @@ import fcntl
 import mmap
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from harness.device import driver
+from harness.device.cards import Card
 
-SIZE_BYTES = 192 << 20
+_SIZE_BYTES = (192 << 20, 512 << 20)  # each window costs a GPU two changes of context, so a large card gets more
+_SHARE_OF_CARD = 256
 _ALIGNMENT = 256
 
 
@@ -22,8 +24,11 @@ class Piece:
     size: int
 
 
-def windows(sizes_bytes: Sequence[int], capacity: int = SIZE_BYTES) -> list[list[Piece]]:
-    """Both sides derive the same plan from the sizes alone. There is always at least one window."""
+Window = tuple[Piece, ...]
+
+
+def windows(sizes_bytes: Sequence[int], capacity: int) -> list[Window]:
+    """There is always at least one."""
     plan: list[list[Piece]] = [[]]
     offset = 0
     for tensor, total in enumerate(sizes_bytes):
@@ -35,39 +40,59 @@ def windows(sizes_bytes: Sequence[int], capacity: int = SIZE_BYTES) -> list[list
             size = min(total - start, capacity - offset)
             plan[-1].append(Piece(tensor, start, offset, size))
             start += size
-            offset += -(-size // _ALIGNMENT) * _ALIGNMENT
-    return plan
+            offset += _aligned(size)
+    return list(map(tuple, plan))
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _slot_bytes(tensors: Sequence[torch.Tensor]) -> int:
+    return max(_ALIGNMENT, sum(_aligned(tensor.nbytes) for tensor in tensors))
 
 
 class Staging:
     """Its methods take contiguous tensors, and do not wait for the device."""
 
     def __init__(self, buffer: torch.Tensor, descriptor: int | None = None, handle: str = "") -> None:
-        self._buffer = buffer
+        self._buffer, self.size_bytes = buffer, buffer.nbytes
         self.descriptor, self.handle = descriptor, handle  # what the worker attaches with, on the CPU and on a GPU
 
     @classmethod
-    def create(cls, device: str) -> "Staging":
-        if device == "cuda":
-            memory, handle = driver.allocate_shared(SIZE_BYTES)
+    def create(cls, card: Card) -> "Staging":
+        if card.device == "cuda":
+            size_bytes = _aligned(min(max(card.memory_bytes // _SHARE_OF_CARD, _SIZE_BYTES[0]), _SIZE_BYTES[1]))
+            memory, handle = driver.allocate_shared(size_bytes)
             return cls(torch.as_tensor(memory, device="cuda"), handle=handle)
         descriptor = os.memfd_create("staging", os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, SIZE_BYTES)
+        os.ftruncate(descriptor, _SIZE_BYTES[0])
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # or a worker could crash the judge with it
-        return cls.attach(descriptor, "")
+        return cls.attach(descriptor, "", _SIZE_BYTES[0])
 
     @classmethod
-    def attach(cls, descriptor: int, handle: str) -> "Staging":
+    def attach(cls, descriptor: int, handle: str, size_bytes: int) -> "Staging":
         if handle:
-            return cls(torch.as_tensor(driver.open_shared(handle, SIZE_BYTES), device="cuda"))
-        return cls(torch.frombuffer(mmap.mmap(descriptor, SIZE_BYTES), dtype=torch.uint8), descriptor)
+            return cls(torch.as_tensor(driver.open_shared(handle, size_bytes), device="cuda"))
+        return cls(torch.frombuffer(mmap.mmap(descriptor, size_bytes), dtype=torch.uint8), descriptor)
 
-    def write(self, tensors: Sequence[torch.Tensor], window: list[Piece]) -> None:
+    def plan(self, tensors: Sequence[torch.Tensor]) -> list[Window]:
+        return windows([tensor.nbytes for tensor in tensors], self.size_bytes)
+
+    def slots(self, tensors: Sequence[torch.Tensor]) -> int:
+        """How many sets of tensors like these fit side by side."""
+        return self.size_bytes // _slot_bytes(tensors)
+
+    def slot(self, tensors: Sequence[torch.Tensor], number: int) -> Window:
+        shift = number * _slot_bytes(tensors)
+        return tuple(replace(piece, offset=piece.offset + shift) for piece in self.plan(tensors)[0])
+
+    def write(self, tensors: Sequence[torch.Tensor], window: Window) -> None:
         for piece in window:
             staged, own = self._ends(tensors, piece)
             staged.copy_(own)
 
-    def read(self, tensors: Sequence[torch.Tensor], window: list[Piece]) -> None:
+    def read(self, tensors: Sequence[torch.Tensor], window: Window) -> None:
         for piece in window:
             staged, own = self._ends(tensors, piece)
             own.copy_(staged)

@@ -54,5 +54,5 @@ class StoppingRule:
         if elapsed_s >= self.budget_s or len(solution_us) >= self.most:
             return True
         # Well under the clock's own offset, more samples narrow nothing.
-        tight = max(self.tight, 0.3 * OFFSET_US[clock] / min(median(baseline_us), median(solution_us)))
+        tight = max(self.tight, 0.5 * OFFSET_US[clock] / min(median(baseline_us), median(solution_us)))
         return len(solution_us) >= self.fewest_to_be_tight and sampling_error(baseline_us, solution_us) <= tight

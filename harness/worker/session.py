@@ -19,7 +19,7 @@ from harness.model.snapshot import Snapshot
 from harness.model.state import Entry, Link, LinkedState, describe
 from harness.plain import to_plain
 from harness.process.channel import Channel
-from harness.process.staging import Staging, windows
+from harness.process.staging import Staging, Window
 from harness.settings import Settings
 from harness.worker import faults, solution, tamper
 
@@ -49,20 +49,20 @@ class Session:
         self._module = solution.load(job, settings, card, self._build_started, self._build_ended)
         self._inspect()
 
-    def attach(self, handle: str, memory_share: float, default_dtype: str) -> None:
+    def attach(self, handle: str, size_bytes: int, memory_share: float, default_dtype: str) -> None:
         if default_dtype != "float32":
             torch.set_default_dtype(getattr(torch, default_dtype))
         self._device = open_device(self._settings.device)
         self._device.limit_memory(memory_share)
-        self._staging = Staging.attach(self._staging_descriptor, handle)
+        self._staging = Staging.attach(self._staging_descriptor, handle, size_bytes)
 
-    def receive(self, specs: tuple[Spec, ...], window: int, for_call: bool) -> None:
+    def receive(self, specs: tuple[Spec, ...], window: Window, for_call: bool) -> None:
         """One window of the tensors that the next request uses."""
         if for_call:
             memories = self._runner.memories_for(specs)
         else:
-            memories = self._incoming = self._incoming if window else [s.allocate(self._device.name) for s in specs]
-        self._read(memories, window)
+            memories = self._incoming = self._incoming or [spec.allocate(self._device.name) for spec in specs]
+        self._staging.read(memories, window)
         self._device.synchronize()
 
     def construct(self, form: Form, seed: int, plain: bool, counted: tuple[float, ...]) -> tuple[Entry, ...]:
@@ -81,10 +81,10 @@ class Session:
         for name, values in form.bind(self._take(form)).items():
             self._state.write(name, values)
 
-    def call(self, call: Call, window: int) -> Reading:
+    def call(self, call: Call, window: Window) -> Reading:
         """Every call looks the same from here: only afterwards does the judge say whether it checks it."""
         self._in_backward = call.mode == BACKWARD
-        reading = self._runner.call(call, lambda memories: self._read(list(memories), window))
+        reading = self._runner.call(call, lambda memories: self._staging.read(memories, window))
         self._in_backward = False
         self._inspect()
         return reading
@@ -96,15 +96,14 @@ class Session:
         self._runner.confirm_finished()
         return {name: leaf.outline for name, leaf in self._runner.leaves.items()}
 
-    def send(self, dtypes: dict[str, str], window: int) -> None:
+    def send(self, dtypes: dict[str, str], window: Window, is_last: bool) -> None:
         """One window of these leaves of the last call."""
-        if window == 0:
+        if not self._outgoing:
             tensors = {name: self._runner.leaves[name].tensor for name in dtypes}
             self._outgoing = [t.to(getattr(torch, dtypes[n])).contiguous() for n, t in tensors.items() if t is not None]
-        plan = windows([tensor.nbytes for tensor in self._outgoing])
-        self._staging.write(self._outgoing, plan[window])
+        self._staging.write(self._outgoing, window)
         self._device.synchronize()
-        if window == len(plan) - 1:
+        if is_last:
             self._outgoing = []
 
     def save(self) -> None:
@@ -129,6 +128,7 @@ class Session:
         return self._device.stop_trace()
 
     def fault(self, error: BaseException) -> faults.Fault:
+        self._incoming, self._outgoing = [], []
         if self._built_cuda and self._settings.device == "cpu" and self._module and not isinstance(error, CompileError):
             error = self._needs_gpu()
         fault = faults.diagnose(error, self._job.solution, self._module, self._settings.device)
@@ -148,9 +148,6 @@ class Session:
 
     def _needs_gpu(self) -> NeedsGpu:
         return NeedsGpu("its CUDA compiles, and this run has no GPU")
-
-    def _read(self, memories: list[torch.Tensor], window: int) -> None:
-        self._staging.read(memories, windows([memory.nbytes for memory in memories])[window])
 
     def _take(self, form: Form) -> list[torch.Tensor]:
         memories, self._incoming = self._incoming, []
