@@ -18,7 +18,7 @@ class Model(torch.nn.Module):
     def forward(self, x):
         return x.relu()
 def get_inputs():
-    return [torch.randn(1_800_000)]
+    return [torch.randn(2_200_000)]
 def get_init_inputs():
     return []
 """

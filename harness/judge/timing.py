@@ -30,7 +30,8 @@ _BLOCK = 16
 _SPIN_US = (300.0, 1200.0)  # bounded, because a forward that synchronises waits for it
 _EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
 _SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
-_SHORT_CALL_US, _SLOW_CALL_US = 150, 20_000
+_IN_A_ROW_BELOW_US = {"cuda": 150, "cpu": 0}  # on the CPU it would favour the side that need not wake for each call
+_SLOW_CALL_US = 20_000
 _CPU_PANEL_BYTES = 16 << 20  # beyond it a CPU times the nominal shape alone
 
 
@@ -78,7 +79,7 @@ class _Cell:
         self._examiner, self._rounds, self._bench = examiner, rounds, examiner.bench
         self._chooser = random.Random(derive_seed(examiner.oracle.seed, "checked", rounds.mode, rounds.shape))
         self._fastest_checked_us = math.inf
-        self._is_short = False
+        self._in_a_row = False
 
     def measure(self) -> Timing:
         rounds, on_gpu = self._rounds, self._bench.card.device == "cuda"
@@ -88,7 +89,7 @@ class _Cell:
         walls = [rounds.play(0.0) for _ in range((1 if is_slow else 3) if on_gpu else 0)]
         if on_gpu or not is_slow:
             warm = rounds.play(_SPIN_US[1])
-        self._is_short = min(reading.time_us for reading in warm) < _SHORT_CALL_US
+        self._in_a_row = min(reading.time_us for reading in warm) < _IN_A_ROW_BELOW_US[self._bench.card.device]
         clock, sides = next(filter(None, self._attempts(max(reading.host_us for reading in warm))))
 
         solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
@@ -148,7 +149,7 @@ class _Cell:
         block: list[list[Reading]] = []
         while len(block) < _BLOCK:
             suspicious_us = _SUSPICIOUS * self._fastest_checked_us
-            if self._is_short:
+            if self._in_a_row:
                 until_checked = min(number for number in chosen if number >= len(block)) + 1 - len(block)
                 block += self._rounds.play_in_a_row(until_checked, spin_us, suspicious_us)
             else:

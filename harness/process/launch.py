@@ -20,6 +20,9 @@ def environment() -> dict[str, str]:
     variables |= {
         "OMP_WAIT_POLICY": "PASSIVE",  # or the side that waits spins on the cores of the side being timed
         "THP_MEM_ALLOC_ENABLE": "1",  # or page faults take half the time of a large problem on the CPU
+        # Left to adapt, these differ between the two sides, and one pays for fresh pages in every call on the CPU.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])),
