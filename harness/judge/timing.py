@@ -122,24 +122,28 @@ class _Cell:
 
     def _sample(self, clock: str, spin_us: float) -> tuple[str, list[list[float]]] | None:
         """Each side's samples, or None if the clock does not serve."""
-        rounds, rule, elapsed_s = self._rounds, StoppingRule(self._bench.settings.time_budget_s), 0.0
+        rounds, rule = self._rounds, StoppingRule(self._bench.settings.time_budget_s)
         sides: dict[int, list[float]] = defaultdict(list)
+        started = math.inf
         while True:
             if clock == "cupti":
                 rounds.start_trace(attribute=False)
-            started = time.monotonic()
-            readings = list(zip(*self._block(spin_us, first=not sides), strict=True))
-            elapsed_s += time.monotonic() - started
+            started = min(started, time.monotonic())  # a process's first trace is slow to start
+            played = self._block(spin_us, first=not sides)
+            if self._in_a_row and time.monotonic() - started < rule.budget_s:  # a trace costs half a block of these
+                rounds.rewind()
+                played += self._block(spin_us, first=False)
+            readings = list(zip(*played, strict=True))
             times_us = [[reading.time_us for reading in side] for side in readings]
             if clock == "cupti":
-                traces = rounds.stop_trace(_BLOCK)
+                traces = rounds.stop_trace(len(played))
                 if traces is None or not all(map(partial(_accounts_for, spin_us), traces, readings)):
                     rounds.rewind()
                     return None
                 times_us = [[call.time_us for call in calls] for calls in traces]
             for side, block_us in enumerate(times_us):
                 sides[side] += block_us
-            if rule.is_done(sides[EAGER], sides[SOLUTION], clock, elapsed_s):
+            if rule.is_done(sides[EAGER], sides[SOLUTION], clock, time.monotonic() - started):
                 return clock, list(sides.values())
             rounds.rewind()
 

@@ -34,6 +34,7 @@ class _Server:
         self._requests, self._client = requests, client
         self._children: dict[int, socket.socket] = {}
         self._ending: set[int] = set()
+        self._ended: dict[int, tuple[int, set[int]]] = {}  # each one's exit code, and the orphans that it may have left
         self._woken, self._wake = socket.socketpair()
 
     def serve(self) -> None:
@@ -68,16 +69,23 @@ class _Server:
         return True
 
     def _reap(self) -> None:
-        orphans = [child for child in psutil.Process().children() if child.pid not in self._children]
-        for orphan in orphans:
-            with contextlib.suppress(psutil.Error):
-                _kill([orphan, *orphan.children(recursive=True)])
+        """A child has ended once its orphans have: until then their CUDA contexts hold memory and disturb timings."""
+        codes = {}
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._ending.discard(ended[0])
-                if status := self._children.pop(ended[0], None):
-                    with status, contextlib.suppress(OSError):
-                        status.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+                codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+        orphans = {child.pid: child for child in psutil.Process().children() if child.pid not in self._children}
+        for orphan in orphans.values():
+            with contextlib.suppress(psutil.Error):
+                _kill([orphan, *orphan.children(recursive=True)])
+        self._ended |= {pid: (code, set(orphans)) for pid, code in codes.items() if pid in self._children}
+        self._ending |= self._ended.keys()
+        for pid, (code, left) in list(self._ended.items()):
+            if left.isdisjoint(orphans):
+                del self._ended[pid]
+                self._ending.remove(pid)
+                with self._children.pop(pid) as status, contextlib.suppress(OSError):
+                    status.send(str(code).encode())
 
     def _fork(self) -> None:
         text, (status_fd, *inherited), _, _ = socket.recv_fds(self._requests, 4096, 4)
