@@ -14,6 +14,10 @@ _SPIN_CYCLES_PER_US = 1900  # near enough on any card: the spin only has to outl
 _JOIN_US = 3.0  # an all-streams event fires about 1.7 us behind the stream's own, even with nothing left to wait for
 
 
+class LaunchError(RuntimeError):
+    pass
+
+
 class CudaDevice(Device):
     name = "cuda"
 
@@ -70,7 +74,7 @@ class CudaDevice(Device):
             self._stopped_ns = perf_counter_ns()
         torch.cuda.set_stream(self._stream)
         self._tracer.mark()
-        torch.cuda._sleep(0)  # torch checks for errors after a launch, so one that the call left unchecked raises here
+        _check_launches()
 
     def read(self) -> Reading:
         driver.synchronize()
@@ -95,3 +99,14 @@ class CudaDevice(Device):
 
     def stop_trace(self) -> tuple[TracedCall, ...]:
         return self._tracer.stop()
+
+
+def _check_launches() -> None:
+    try:
+        torch.cuda._sleep(0)  # torch looks for errors after a launch of its own
+    except RuntimeError as error:
+        driver.synchronize()  # raises if it was a running kernel that failed
+        raise LaunchError(
+            f"a kernel did not start, and nothing checked for that ({str(error).splitlines()[0]}). "
+            "Check its grid, its block and its shared memory, which needs an opt-in above 48 KiB"
+        ) from None
