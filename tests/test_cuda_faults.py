@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from texts import ROOT, problem, solution
+from texts import ROOT, as_solution, problem, solution
 
 from harness import Evaluator, Settings
 
@@ -66,6 +66,12 @@ def test_even_short_work_on_an_unjoined_stream_is_invalid(evaluator):
             return x.relu()
     """
     assert evaluator.evaluate(RELU, solution(forward, init="self.side = torch.cuda.Stream()")).verdict == "invalid"
+
+
+def test_the_spin_outlasts_the_queueing_of_many_small_operators(evaluator):
+    text = problem("for _ in range(150):\n    x = (x * 0.5).relu()\nreturn x")
+    record = evaluator.evaluate(text, as_solution(text))
+    assert [timing.clock for timing in record.timings] == ["cupti", "cupti"]
 
 
 def test_the_profile_tells_own_kernels_from_a_wrapper(evaluator):

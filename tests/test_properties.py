@@ -24,7 +24,7 @@ from harness.plain import from_plain
 from harness.process.channel import Decoder, Garbled, encode
 from harness.process.staging import Staging, windows
 from harness.results.record import Launch
-from harness.timing.statistics import StoppingRule, geometric_mean, speedup
+from harness.timing.statistics import StoppingRule, best_of_two, geometric_mean, speedup
 from harness.worker.faults import Fault
 
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=4).map(tuple)
@@ -107,6 +107,12 @@ def test_intervals_cover_the_truth_under_skewed_noise(count):
     noisy = lambda time: [time * (1 + rng.expovariate(10)) for _ in range(count)]  # noqa: E731
     intervals = [speedup(noisy(200), noisy(100), "cupti") for _ in range(400)]
     assert sum(interval.low <= 2 <= interval.high for interval in intervals) >= 0.95 * 400
+
+
+def test_delays_that_are_commoner_on_one_side_do_not_move_a_speedup():
+    rng = random.Random(0)
+    delayed = lambda share: [5 + (rng.random() < share) * rng.uniform(0.1, 1) for _ in range(256)]  # noqa: E731
+    assert speedup(best_of_two(delayed(0.55)), best_of_two(delayed(0.3)), "cupti").value == 1
 
 
 def test_sampling_stops_when_tight_or_out_of_time():

@@ -11,6 +11,7 @@ from harness.device.base import Device, Reading, TracedCall
 from harness.device.trace import Tracer
 
 _SPIN_CYCLES_PER_US = 1900  # near enough on any card: the spin only has to outlast the host
+_SETTLE_CYCLES = 30_000  # and up to as many again, so that no call keeps a fixed phase to the flush
 _JOIN_US = 3.0  # an all-streams event fires about 1.7 us behind the stream's own, even with nothing left to wait for
 
 
@@ -50,6 +51,7 @@ class CudaDevice(Device):
         fill()
         self._filler.zero_()
         self._filler.sum()  # reading it back leaves clean lines, so the call does not pay for their write-back
+        torch.cuda._sleep(_SETTLE_CYCLES + perf_counter_ns() % _SETTLE_CYCLES)
         self._allocated_bytes = None
         if self._is_guarded:
             torch.cuda.reset_peak_memory_stats()

@@ -10,7 +10,7 @@ from harness.compare.values import Expected
 from harness.device.base import Reading, TracedCall
 from harness.judge.examiner import Examiner, Rejected, during
 from harness.model.bundle import Bundle
-from harness.model.call import Call
+from harness.model.call import BACKWARD, Call
 from harness.model.construct import derive_seed
 from harness.model.leaves import GRADIENT, INPUT, OUTPUT, Leaf
 from harness.model.runner import Runner
@@ -20,6 +20,8 @@ from harness.reference.trials import History, Shape, Trial
 from harness.results.record import Failure, Verdict
 
 SOLUTION, EAGER = 0, 1  # positions in a round's readings; torch.compile comes third
+_LONGEST_SPIN_US = (1200.0, 15_000.0)  # bounded, because a forward that synchronises waits for it
+_HOST_US_PER_OPERATOR = 50.0  # several times what a quiet host needs
 _EAGER_SHARE = 0.25  # of an allowance, that eager's own error can take up
 
 
@@ -32,6 +34,12 @@ class Rounds:
         self._history: History = ()
         self._made = 0
         self.where = Failure("timed calls", "", mode)
+
+    @property
+    def longest_spin_us(self) -> float:
+        """Enough to queue the reference. A spin that ends midway would leave a small and unsteady part of host time."""
+        operators = self._oracle.models.traits(self.mode).operators * (3 if self.mode == BACKWARD else 1)
+        return min(max(operators * _HOST_US_PER_OPERATOR, _LONGEST_SPIN_US[0]), _LONGEST_SPIN_US[1])
 
     def rewind(self) -> None:
         """Back to the state that the declared trials left, so that no state runs over however long timing takes."""

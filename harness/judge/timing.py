@@ -24,10 +24,10 @@ from harness.reference.problem import ProblemError
 from harness.reference.trials import Shape, Trial
 from harness.results.record import Caution, Profile, Timing, Verdict
 from harness.timing import cautions
-from harness.timing.statistics import StoppingRule, speedup
+from harness.timing.statistics import StoppingRule, best_of_two, speedup
 
 _BLOCK = 16
-_SPIN_US = (300.0, 1200.0)  # bounded, because a forward that synchronises waits for it
+_SHORTEST_SPIN_US = 300.0
 _EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
 _SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
 _IN_A_ROW_BELOW_US = {"cuda": 150, "cpu": 0}  # on the CPU it would favour the side that need not wake for each call
@@ -59,7 +59,7 @@ def measure(examiner: Examiner, modes: Sequence[str]) -> Measurements:
         for rounds in (rounds for row in cells for rounds in row[1:] if on_gpu):
             bench.lock.give_way()  # a new shape may mean compiling, which need not keep others off the card
             rounds.rewind()
-            rounds.play(_SPIN_US[0])
+            rounds.play(_SHORTEST_SPIN_US)
         with bench.lock.exclusive():
             for row in cells:
                 for rounds in row:
@@ -84,12 +84,13 @@ class _Cell:
     def measure(self) -> Timing:
         rounds, on_gpu = self._rounds, self._bench.card.device == "cuda"
         rounds.rewind()
-        warm = rounds.play(_SPIN_US[1])
+        warm = rounds.play(rounds.longest_spin_us)
         is_slow = max(reading.time_us for reading in warm) > _SLOW_CALL_US
         walls = [rounds.play(0.0) for _ in range((1 if is_slow else 3) if on_gpu else 0)]
         if on_gpu or not is_slow:
-            warm = rounds.play(_SPIN_US[1])
-        self._in_a_row = min(reading.time_us for reading in warm) < _IN_A_ROW_BELOW_US[self._bench.card.device]
+            warm = rounds.play(rounds.longest_spin_us)
+        is_short = min(reading.time_us for reading in warm) < _IN_A_ROW_BELOW_US[self._bench.card.device]
+        self._in_a_row = is_short and not is_slow
         clock, sides = next(filter(None, self._attempts(max(reading.host_us for reading in warm))))
 
         solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
@@ -112,13 +113,14 @@ class _Cell:
 
     def _attempts(self, host_us: float) -> Iterator[tuple[str, list[list[float]]] | None]:
         """The clocks, best first. Tracing slows the host, so it only serves where a spin hides the host."""
+        longest_us = self._rounds.longest_spin_us
         if self._bench.card.device == "cpu":
             yield self._sample("host", 0.0)
-        if (spin_us := _SPIN_US[0] + 2 * host_us) < _SPIN_US[1]:
+        if (spin_us := _SHORTEST_SPIN_US + 2 * host_us) < longest_us:
             yield self._sample("cupti", spin_us)
-        if host_us < 3 * _SPIN_US[1]:  # one slow call on a busy host proves nothing
-            yield self._sample("cupti", _SPIN_US[1])
-        yield self._sample("events", _SPIN_US[1])
+        if host_us < 3 * longest_us:  # one slow call on a busy host proves nothing
+            yield self._sample("cupti", longest_us)
+        yield self._sample("events", longest_us)
 
     def _sample(self, clock: str, spin_us: float) -> tuple[str, list[list[float]]] | None:
         """Each side's samples, or None if the clock does not serve."""
@@ -130,7 +132,7 @@ class _Cell:
                 rounds.start_trace(attribute=False)
             started = min(started, time.monotonic())  # a process's first trace is slow to start
             played = self._block(spin_us, first=not sides)
-            if self._in_a_row and time.monotonic() - started < rule.budget_s:  # a trace costs half a block of these
+            if self._in_a_row:
                 rounds.rewind()
                 played += self._block(spin_us, first=False)
             readings = list(zip(*played, strict=True))
@@ -142,7 +144,7 @@ class _Cell:
                     return None
                 times_us = [[call.time_us for call in calls] for calls in traces]
             for side, block_us in enumerate(times_us):
-                sides[side] += block_us
+                sides[side] += best_of_two(block_us) if self._in_a_row else block_us
             if rule.is_done(sides[EAGER], sides[SOLUTION], clock, time.monotonic() - started):
                 return clock, list(sides.values())
             rounds.rewind()
@@ -180,12 +182,12 @@ def _accounts_for(spin_us: float, calls: Sequence[TracedCall], readings: Sequenc
 
 def _profile(rounds: Rounds, found: list[Caution]) -> list[Profile]:
     rounds.rewind()
-    rounds.play(_SPIN_US[1])
-    guarded = rounds.play(_SPIN_US[1], guarded=True)
+    rounds.play(rounds.longest_spin_us)
+    guarded = rounds.play(rounds.longest_spin_us, guarded=True)
     found += [cautions.L2_PINNING] if guarded[SOLUTION].pinned_l2 else []
     rounds.start_trace(attribute=True)
     for _ in range(3):
-        rounds.play(_SPIN_US[1])
+        rounds.play(rounds.longest_spin_us)
     traces = rounds.stop_trace(3)
     rounds.check()
     if traces and sum(call.unfinished for call in traces[SOLUTION]) > 1:

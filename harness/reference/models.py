@@ -32,6 +32,7 @@ class Traits:
     tf32_families: frozenset[str]
     changed: frozenset[str]  # the inputs and buffers that it writes to
     output_bytes: int
+    operators: int
 
 
 def run(
@@ -108,8 +109,9 @@ class Models:
         output_bytes = sum(tensor.nbytes for name, tensor in after.items() if name.startswith(OUTPUT))
         stateful = snapshot.changed()
         snapshot.restore()
+        families = frozenset(observer.families)
         return Traits(
-            bool(observer.draws), stateful, observer.rounds, frozenset(observer.families), changed, output_bytes
+            bool(observer.draws), stateful, observer.rounds, families, changed, output_bytes, observer.operators
         )
 
     def _vary_constants(self, defaults: dict[str, float]) -> None:

@@ -49,7 +49,7 @@ class Observer(_Mode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops = 0
+        self.flops = self.operators = 0
         self.families: set[str] = set()  # of fp32 operators that could use TF32
         self.rounds = False
         self.draws: list[_Draw] = []
@@ -60,6 +60,7 @@ class Observer(_Mode):
         if not all(map(torch.equal, before, (generator.get_state() for generator in _generators()))):
             self.draws.append(_Draw(func, before, result.clone() if isinstance(result, torch.Tensor) else result))
         name = func.overloadpacket.__name__
+        self.operators += 1
         if counter := flop_registry.get(func.overloadpacket):
             self.flops += counter(*args, **(kwargs or {}), out_val=result)
         if name in _FAMILIES and args[1].dtype == torch.float32:

@@ -20,6 +20,11 @@ def speedup(baseline_us: Sequence[float], solution_us: Sequence[float], clock: s
     return _around(baseline / solution, math.hypot(sampling_error(baseline_us, solution_us), systematic))
 
 
+def best_of_two(times_us: Sequence[float]) -> list[float]:
+    """About a third of calls on a GPU take 0.1 to 1 us longer, and more of them in one process than in another."""
+    return list(map(min, times_us[::2], times_us[1::2]))
+
+
 def sampling_error(*sides: Sequence[float]) -> float:
     """Half the width of the 95% interval of the log of a ratio of medians, from order statistics alone."""
     widths = []
