@@ -1,5 +1,6 @@
 """The command, end to end."""
 
+import contextlib
 import csv
 import json
 import os
@@ -17,6 +18,7 @@ from texts import ROOT, command, lay_out, problem, run_eval, solution
 
 from harness import Evaluator, HarnessError, Record, Settings, Verdict, limits
 from harness.catalog.discover import find_jobs
+from harness.process.launch import ForkServer
 from harness.results.store import Store
 
 PROBLEM = problem("return x.relu()")
@@ -128,6 +130,18 @@ def test_a_slow_solution_is_timed_on_fewer_shapes_rather_than_timed_out():
         record = evaluator.evaluate(jittered, solution("time.sleep(0.08)\nreturn x.relu()", "import time"))
     assert record.verdict == "correct" and len(record.timings) == 2
     assert any("--timeout" in note for note in record.notes)
+
+
+def test_a_worker_has_ended_only_once_the_process_behind_its_shield_has():
+    """Its CUDA context would otherwise be torn down during the next timing."""
+    with contextlib.closing(ForkServer()) as server:
+        for _ in range(5):
+            worker = server.spawn("worker", "")
+            worker.send({"request": "stop_trace"})
+            worker.receive()
+            (behind,) = psutil.Process(worker.pid).children()
+            worker.end()
+            assert not psutil.pid_exists(behind.pid)
 
 
 def test_a_lost_fork_server_is_not_the_solutions_fault():

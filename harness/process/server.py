@@ -6,7 +6,6 @@ a run, however the run ends.
 """
 
 import contextlib
-import ctypes
 import gc
 import json
 import os
@@ -23,10 +22,8 @@ import psutil
 
 from harness.judge import main as judge
 from harness.process.channel import Channel
+from harness.process.lineage import adopt_orphans, die_with_parent
 from harness.worker import main as worker
-
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_libc = ctypes.CDLL(None)
 
 
 class _Server:
@@ -38,7 +35,7 @@ class _Server:
         self._woken, self._wake = socket.socketpair()
 
     def serve(self) -> None:
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         gc.freeze()  # or each child's first collection walks, and so copies, all that torch imported
         self._wake.setblocking(False)
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
@@ -103,8 +100,8 @@ class _Server:
 
     def _become(self, request: dict[str, str], connection: int, output: int, staging: int = -1) -> NoReturn:
         try:
-            _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-            _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that its daemons are not taken for orphans
+            die_with_parent()
+            adopt_orphans()  # so that its daemons are not taken for orphans
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -140,7 +137,7 @@ def _shield_the_server() -> None:
                 signal.signal(-code, signal.SIG_DFL)
             os.kill(os.getpid(), -code)
         os._exit(code)
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    die_with_parent()
 
 
 def _kill(processes: list[psutil.Process]) -> None:

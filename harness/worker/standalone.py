@@ -1,8 +1,6 @@
 """Calls a solution once in each mode, with nothing else in the process, for a sanitizer or a profiler to watch."""
 
-import ctypes
 import json
-import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,17 +13,16 @@ from harness.model.call import Subject
 from harness.model.construct import construct
 from harness.model.state import LinkedState
 from harness.plain import from_plain
+from harness.process.lineage import die_with_parent
 from harness.reference.models import run
 from harness.reference.problem import Problem
 from harness.reference.trials import Shape, Trial
 from harness.settings import Settings
 from harness.worker import solution
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main(task_path: str) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    die_with_parent()
     task = json.loads(Path(task_path).read_text())
     job, settings, card = (
         from_plain(Job, task["job"]),
