@@ -52,13 +52,7 @@ class Rounds:
 
     def play(self, spin_us: float, *, guarded: bool = False) -> list[Reading]:
         trial, call, inputs = self._draw(self._made + 1, spin_us)
-        call = replace(call, guarded_bytes=() if guarded else None)
-        self._begin(trial, inputs)
-        order = [SOLUTION, *range(EAGER, EAGER + len(self._baselines))]
-        if self._made % 2:  # neither process always follows the other
-            order = [*order[1:], SOLUTION]
-        readings = {side: self._call(side, call, inputs) for side in order}
-        return [readings[side] for side in sorted(readings)]
+        return self._play(trial, replace(call, guarded_bytes=() if guarded else None), inputs)
 
     def play_in_a_row(self, most: int, spin_us: float, stop_below_us: float) -> list[list[Reading]]:
         """Several rounds: first all the solution's calls, then the baselines'. Only the last can be checked.
@@ -67,7 +61,7 @@ class Rounds:
         """
         drawn = [self._draw(self._made + 1, spin_us)]
         if (count := min(most, self._bench.staging.slots(drawn[0][2].memories))) < 2:
-            return [self.play(spin_us)]
+            return [self._play(*drawn[0])]
         drawn += [self._draw(self._made + 1 + ahead, spin_us) for ahead in range(1, count)]
         trials, calls, bundles = zip(*drawn, strict=True)
         solution, played = self._examiner.worker.calls(calls, bundles), []
@@ -126,6 +120,14 @@ class Rounds:
         with self._bench.blaming_the_problem("a timed call"):
             inputs = self._oracle.problem.draw(trial)
         return trial, replace(call_for(trial, inputs), spin_us=spin_us), inputs
+
+    def _play(self, trial: Trial, call: Call, inputs: Bundle) -> list[Reading]:
+        self._begin(trial, inputs)
+        order = [SOLUTION, *range(EAGER, EAGER + len(self._baselines))]
+        if self._made % 2:  # neither process always follows the other
+            order = [*order[1:], SOLUTION]
+        readings = {side: self._call(side, call, inputs) for side in order}
+        return [readings[side] for side in sorted(readings)]
 
     def _begin(self, trial: Trial, inputs: Bundle) -> None:
         self._made += 1
