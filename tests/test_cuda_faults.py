@@ -34,6 +34,7 @@ def line_of(words):
 @pytest.mark.parametrize(
     ("fault", "verdict", "words"),
     [
+        ("bad_launch", "runtime_error", "invalid"),
         ("bad_launch", "runtime_error", "did not start"),
         ("zeros_unwritten", "incorrect", "NaN"),
         ("overrun", "incorrect", "wrote past the end"),
