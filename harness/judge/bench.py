@@ -4,12 +4,13 @@ import gc
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
+from harness.device import host
 from harness.device.base import Device, open_device
 from harness.device.cards import Card
 from harness.device.lock import Lock
@@ -27,6 +28,7 @@ from harness.settings import Settings
 TRUTH_DTYPES = (torch.float64, torch.float32, None)  # tried in this order
 # Of a card's memory, while up to four evaluations share it. One that needs more starts again, with the card to itself.
 JUDGE_SHARE, WORKER_SHARE = 0.15, 0.07
+_COPIES_OF_A_CALL = 3  # its inputs and outputs: the solution's, eager's and the answer's
 
 
 class OutOfMemory(Exception):
@@ -81,6 +83,13 @@ class Bench:
         with self.reference("building the reference", steps=4):
             return Oracle(problem, self.seed, dtype, allow_tf32=allow_tf32, arguments=arguments)
 
+    def check_room_for_a_solution(self) -> None:
+        """On the CPU only the reference's allocations are bounded, so the rest are reckoned beforehand."""
+        if self.card.device == "cpu":
+            needed = _COPIES_OF_A_CALL * self.oracle.call_bytes + 2 * self.oracle.models.parameter_bytes
+            if needed > host.free_bytes():
+                raise OutOfMemory
+
     def compiled_runner(self) -> Runner:
         if self._compiled is None:
             import torch._dynamo  # here, because it takes seconds
@@ -112,8 +121,9 @@ class Bench:
     def reference(self, doing: str, *, steps: float = 1, stress: bool = False) -> Iterator[None]:
         """Around the problem's code. If the judge hangs or dies in here, the scheduler knows whose fault that is."""
         self.report({"reference": doing, "stress": stress, "limit_s": steps * max(2 * self.settings.timeout_s, 60)})
+        bounded = host.within_free_memory if self.card.device == "cpu" else nullcontext
         try:
-            with self.blaming_the_problem(doing):
+            with self.blaming_the_problem(doing), bounded():
                 yield
         finally:
             if not isinstance(sys.exception(), ContextLost):
@@ -143,7 +153,7 @@ class Bench:
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
     """Only torch's CUDA allocator has an exception type for it."""
-    phrases = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
+    phrases = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "bad_alloc")
     while error is not None:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases):
             return True

@@ -105,6 +105,7 @@ class _Attempt:
             share = 1.0 if bench.needs_whole_card else WORKER_SHARE
             worker.attach(bench.staging, bench.device, share, dtype_name(torch.get_default_dtype()))
         bench.stage("checking")
+        bench.check_room_for_a_solution()
         examiner = self._examiner = Examiner(bench, bench.oracle, worker)
         self._audit()
         if settings.kernelbench_rule:

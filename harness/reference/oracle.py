@@ -43,9 +43,13 @@ class Oracle:
             self._vet(mode)
 
     @property
+    def call_bytes(self) -> int:
+        return self.input_bytes + self.models.traits("train").output_bytes
+
+    @property
     def is_large(self) -> bool:
         """Memory must be handed back and forth between the judge and the worker."""
-        return self.input_bytes + self.models.traits("train").output_bytes >= _LARGE_BYTES
+        return self.call_bytes >= _LARGE_BYTES
 
     def stress_episodes(self) -> list[History]:
         return trials.stress(

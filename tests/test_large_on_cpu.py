@@ -1,0 +1,52 @@
+"""Problems too large or too slow for the CPU. The large tensors are never written, so they take no real memory."""
+
+import pytest
+from texts import as_solution, problem, solution
+
+from harness import Evaluator, Settings
+from harness.device.host import free_bytes
+
+# Linux grants each of these eight pieces, since each alone would fit.
+HOARD = "held = [torch.empty({piece}, dtype=torch.uint8) for _ in range(8 * (x.element_size() >= {size}))]\n"
+
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    with Evaluator(Settings(device="cpu", mode="eval", time_budget_s=0.01, seed=1)) as made:
+        yield made
+
+
+def test_float64_is_given_up_where_its_tensors_together_exceed_the_machine(on_cpu):
+    text = problem(HOARD.format(piece=free_bytes() // 3, size=8) + "return x.exp()")
+    record = on_cpu.evaluate(text, solution("return x.exp()"))
+    assert record.verdict == "correct", record.reason
+    assert "does not fit in memory" in record.notes[0]
+    assert on_cpu.evaluate(text, solution("return x.half().exp().float()")).verdict == "incorrect"
+
+
+def test_a_reference_that_never_fits_is_not_the_solutions_fault(on_cpu):
+    text = problem(HOARD.format(piece=free_bytes() // 3, size=4) + "return x.exp()")
+    record = on_cpu.evaluate(text, solution("return x.exp()"))
+    assert record.verdict == "harness_error" and "does not fit in memory" in record.reason
+
+
+@pytest.mark.parametrize(("free_mib", "verdict"), [(20, "harness_error"), (30, "correct")])
+def test_a_solution_is_not_started_without_room_for_its_tensors(on_cpu, free_mib, verdict):
+    """The problem has its judge see a small machine, and take the reference's own allocations to fit."""
+    small_machine = f"""
+        import contextlib
+        from harness.device import host
+        host.free_bytes, host.within_free_memory = lambda: {free_mib} << 20, contextlib.nullcontext
+    """
+    record = on_cpu.evaluate(problem("return -x", "torch.randn(1 << 20)", init=small_machine), solution("return -x"))
+    assert record.verdict == verdict, record.reason
+
+
+def test_slow_calls_are_timed_in_short_blocks_and_still_checked(on_cpu):
+    text = problem("import time\ntime.sleep(0.26 * (x.element_size() == 4))\nreturn x.exp()")
+    (timing,) = on_cpu.evaluate(text, as_solution(text)).timings
+    assert len(timing.solution_us) == len(timing.eager_us) == 6
+
+    lazy = solution("self.calls += 1\nreturn x.exp() if self.calls < 10 else x", init="self.calls = 0")
+    record = on_cpu.evaluate(text, lazy)
+    assert record.verdict == "incorrect" and "timed call" in record.reason
