@@ -1,4 +1,8 @@
-"""The memory of the machine itself, which is the device's when the device is the CPU."""
+"""The memory of the machine itself, which is the device's when the device is the CPU.
+
+An allocation that fails can be fallen back from. Without a limit Linux would grant it, and kill some process once
+its pages are touched: perhaps the solution's, or the user's own.
+"""
 
 import resource
 from collections.abc import Iterator
@@ -6,24 +10,31 @@ from contextlib import contextmanager
 
 import psutil
 
+_LIFETIME_SHARE = 0.6
 _USABLE_SHARE = 0.9
 
 
-def free_bytes() -> int:
-    return int(_USABLE_SHARE * psutil.virtual_memory().available)
+def free_bytes(share: float = _USABLE_SHARE) -> int:
+    return int(share * psutil.virtual_memory().available)
+
+
+def limit_memory() -> None:
+    """For the rest of this process's life."""
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    _allow(free_bytes(_LIFETIME_SHARE), hard, hard)
 
 
 @contextmanager
 def within_free_memory() -> Iterator[None]:
-    """Make an allocation fail if the machine has no room for it.
-
-    Linux would grant it, and kill some process once its pages are touched: perhaps the solution's, or the user's own.
-    """
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    most = psutil.Process().memory_info().data + free_bytes()
-    if before[0] == resource.RLIM_INFINITY or most < before[0]:
-        resource.setrlimit(resource.RLIMIT_DATA, (most, before[1]))
+    """Tighten the limit for a while, since other processes may have taken memory after it was set."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    _allow(free_bytes(), soft, hard)
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def _allow(more_bytes: int, ceiling: int, hard: int) -> None:
+    most = psutil.Process().memory_info().data + more_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (most if ceiling == resource.RLIM_INFINITY else min(most, ceiling), hard))

@@ -84,7 +84,7 @@ class Bench:
             return Oracle(problem, self.seed, dtype, allow_tf32=allow_tf32, arguments=arguments)
 
     def check_room_for_a_solution(self) -> None:
-        """On the CPU only the reference's allocations are bounded, so the rest are reckoned beforehand."""
+        """On the CPU the judge's limit does not cover the worker, so what both will need is reckoned beforehand."""
         if self.card.device == "cpu":
             needed = _COPIES_OF_A_CALL * self.oracle.call_bytes + 2 * self.oracle.models.parameter_bytes
             if needed > host.free_bytes():

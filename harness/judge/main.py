@@ -1,12 +1,10 @@
 """A judge's life: it serves one problem, a solution at a time, until the scheduler hangs up."""
 
-import resource
 import socket
 import sys
 import traceback
 
-import psutil
-
+from harness.device import host
 from harness.device.cards import Card
 from harness.errors import HarnessError
 from harness.job import Job
@@ -15,8 +13,6 @@ from harness.judge.evaluation import evaluate
 from harness.plain import from_plain, to_plain
 from harness.process.channel import Channel
 from harness.settings import Settings
-
-_CPU_MEMORY_SHARE = 0.6
 
 
 def serve(channel: Channel, server: socket.socket) -> None:
@@ -28,7 +24,7 @@ def serve(channel: Channel, server: socket.socket) -> None:
             settings, card = from_plain(Settings, request["settings"]), from_plain(Card, request["card"])
             bench = Bench(job.problem, settings, card, request["seed"], server, channel.send)
             if card.device == "cpu":
-                _limit_memory()
+                host.limit_memory()
         try:
             channel.send({"record": to_plain(evaluate(bench, job, request["skipped"], request["audit_only"]))})
         except ContextLost as error:
@@ -38,10 +34,3 @@ def serve(channel: Channel, server: socket.socket) -> None:
             message = str(error) if isinstance(error, HarnessError) else f"the judge failed: {error!r}"
             channel.send({"error": message, "log": traceback.format_exc()})
             return
-
-
-def _limit_memory() -> None:
-    """An allocation that fails can be fallen back from; the kernel's out-of-memory killer cannot."""
-    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = psutil.Process().memory_info().data + int(_CPU_MEMORY_SHARE * psutil.virtual_memory().available)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
