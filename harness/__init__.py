@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from harness.schedule.evaluator import Evaluator
     from harness.settings import Settings
 
-__version__ = "0.1.1"
+__version__ = "0.1.2"
 __all__ = ["Evaluator", "HarnessError", "Record", "Settings", "UsageError", "Verdict", "eval_kernel_against_ref"]
 
 _HOMES = {

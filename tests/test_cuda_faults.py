@@ -1,5 +1,6 @@
 """What only a GPU can do wrong, and what only a GPU can show."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,8 +35,7 @@ def line_of(words):
 @pytest.mark.parametrize(
     ("fault", "verdict", "words"),
     [
-        ("bad_launch", "runtime_error", "invalid"),
-        ("bad_launch", "runtime_error", "did not start"),
+        ("bad_launch", "runtime_error", "did not start.*invalid"),
         ("zeros_unwritten", "incorrect", "NaN"),
         ("overrun", "incorrect", "wrote past the end"),
         ("race", "incorrect", "output"),
@@ -44,7 +44,7 @@ def line_of(words):
 )
 def test_a_fault_costs_one_row(evaluator, fault, verdict, words):
     record = evaluator.evaluate(RELU, faulty(fault))
-    assert (record.verdict, words in record.reason) == (verdict, True), record.reason
+    assert record.verdict == verdict and re.search(words, record.reason), record.reason
     assert evaluator.evaluate(RELU, FAULTY).verdict == "correct"
 
 

@@ -1,7 +1,7 @@
 """Problems too large or too slow for the CPU. The large tensors are never written, so they take no real memory."""
 
 import pytest
-from texts import as_solution, problem, solution
+from texts import problem, solution
 
 from harness import Evaluator, Settings
 from harness.device.host import free_bytes
@@ -42,11 +42,12 @@ def test_a_solution_is_not_started_without_room_for_its_tensors(on_cpu, free_mib
     assert record.verdict == verdict, record.reason
 
 
-def test_slow_calls_are_timed_in_short_blocks_and_still_checked(on_cpu):
-    text = problem("import time\ntime.sleep(0.26 * (x.element_size() == 4))\nreturn x.exp()")
-    (timing,) = on_cpu.evaluate(text, as_solution(text)).timings
-    assert len(timing.solution_us) == len(timing.eager_us) == 6
+def test_a_slow_reference_still_gets_sixteen_timed_calls_in_a_row(on_cpu):
+    """The lazy solution is right in the 8 declared trials and the next 15 calls."""
+    text = problem("import time\ntime.sleep(0.3 * (x.element_size() == 4))\nreturn x.exp()")
+    (timing,) = on_cpu.evaluate(text, solution("return x.exp()")).timings
+    assert len(timing.solution_us) >= 16
 
-    lazy = solution("self.calls += 1\nreturn x.exp() if self.calls < 10 else x", init="self.calls = 0")
+    lazy = solution("self.calls += 1\nreturn x.exp() if self.calls < 8 + 16 else x", init="self.calls = 0")
     record = on_cpu.evaluate(text, lazy)
     assert record.verdict == "incorrect" and "timed call" in record.reason

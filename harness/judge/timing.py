@@ -27,7 +27,6 @@ from harness.timing import cautions
 from harness.timing.statistics import StoppingRule, best_of_two, speedup
 
 _BLOCK = 16
-_SHORT_BLOCK, _SHORT_BLOCK_ABOVE_US = 6, 250_000  # on the CPU; six samples are the fewest with a 95% interval
 _SHORTEST_SPIN_US = 300.0
 _EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
 _SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
@@ -81,7 +80,6 @@ class _Cell:
         self._chooser = random.Random(derive_seed(examiner.oracle.seed, "checked", rounds.mode, rounds.shape))
         self._fastest_checked_us = math.inf
         self._in_a_row = False
-        self._block_length = _BLOCK
 
     def measure(self) -> Timing:
         rounds, on_gpu = self._rounds, self._bench.card.device == "cuda"
@@ -93,8 +91,6 @@ class _Cell:
             warm = rounds.play(rounds.longest_spin_us)
         is_short = min(reading.time_us for reading in warm) < _IN_A_ROW_BELOW_US[self._bench.card.device]
         self._in_a_row = is_short and not is_slow
-        if not on_gpu and warm[EAGER].time_us > _SHORT_BLOCK_ABOVE_US:
-            self._block_length = _SHORT_BLOCK
         clock, sides = next(filter(None, self._attempts(max(reading.host_us for reading in warm))))
 
         solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
@@ -155,10 +151,9 @@ class _Cell:
 
     def _block(self, spin_us: float, first: bool) -> list[list[Reading]]:
         """The last round is checked, some others at random, and any whose time is too good."""
-        last = self._block_length - 1
-        chosen = {last, *self._chooser.sample(range(last), 2 if first else 1)}
+        chosen = {_BLOCK - 1, *self._chooser.sample(range(_BLOCK - 1), 2 if first else 1)}
         block: list[list[Reading]] = []
-        while len(block) <= last:
+        while len(block) < _BLOCK:
             suspicious_us = _SUSPICIOUS * self._fastest_checked_us
             if self._in_a_row:
                 until_checked = min(number for number in chosen if number >= len(block)) + 1 - len(block)
