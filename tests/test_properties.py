@@ -76,12 +76,16 @@ def test_neither_chunks_nor_layout_change_a_distance(shape, seed, chunk):
     assert found.rms == pytest.approx(float((first - second).square().mean().sqrt()))
 
 
-@given(shapes, seeds, st.sampled_from([1e-44, 1e-25, 1e-13, 1.0, 1e13, 1e25, 3e38]), st.booleans())
-def test_a_distance_in_float32_is_that_in_float64(shape, seed, scale, spoilt):
+@given(shapes, seeds, st.sampled_from([1e-44, 1e-25, 1e-13, 1.0, 1e13, 1e25, 3e38]), st.integers(1, 50), st.data())
+def test_a_distance_in_float32_is_that_in_float64(shape, seed, scale, chunk, data):
     first, second = ((drawn(shape, seed + n).tanh() * scale).float() for n in range(2))
-    first.view(-1)[0] += math.nan if spoilt else 0
+    odd_one = data.draw(st.sampled_from([0.0, 1.0, 1e30, math.nan, -math.inf]))
+    first.view(-1)[data.draw(st.integers(0, first.numel() - 1))] += odd_one
     for tensors in ([first], [first, second], [first.bfloat16(), second]):
-        (found, finite), (exact, exactly_finite) = measure(*tensors), measure(*(t.double() for t in tensors))
+        exact, exactly_finite = measure(*(t.double() for t in tensors))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(distance.CHUNK, "cpu", chunk)
+            found, finite = measure(*tensors)
         assert finite == exactly_finite
         assert (found.rms, found.largest) == pytest.approx((exact.rms, exact.largest), rel=1e-5, abs=0)
 

@@ -1,7 +1,7 @@
 """How far one tensor is from another, a chunk at a time, since real outputs reach many GiB."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
 
@@ -51,36 +51,42 @@ def widened(chunk: torch.Tensor) -> torch.Tensor:
 
 def measure(tensor: torch.Tensor, origin: torch.Tensor | None = None) -> tuple[Magnitude, bool]:
     """The size of `tensor`, or of `tensor - origin`, over the finite elements; and whether all are finite."""
+    tensors = (tensor,) if origin is None else (tensor, origin)
     squares = largest = 0.0
     counted = 0
-    for pieces in chunks(tensor, longer=4) if origin is None else chunks(tensor, origin, longer=4):
-        for norm, peak, count in _in_float32(*pieces) or starmap(_in_float64, chunks(*pieces)):
-            squares, largest, counted = squares + norm * norm, max(largest, peak), counted + count
+    for norm, peak, count in _in_float32(*tensors) or starmap(_in_float64, chunks(*tensors)):
+        squares, largest, counted = squares + norm * norm, max(largest, peak), counted + count
     return Magnitude(min(math.sqrt(squares / max(counted, 1)), largest), largest), counted == tensor.numel()
 
 
-def _in_float32(*pieces: torch.Tensor) -> list[tuple[float, float, int]]:
+def _in_float32(*tensors: torch.Tensor) -> list[tuple[float, float, int]]:
     """A quarter of the memory traffic. Empty where that is not precise, or the squares would leave its range."""
-    if not all(piece.is_floating_point() and piece.element_size() <= 4 for piece in pieces):
+    if not all(tensor.is_floating_point() and tensor.element_size() <= 4 and tensor.numel() for tensor in tensors):
         return []
-    values = pieces[0].float() if len(pieces) == 1 else pieces[0].float() - pieces[1].float()
-    norm, peak = _norms(values)
-    return [(norm, peak, len(values))] if peak == 0 or _FLOAT32_RANGE[0] < peak < _FLOAT32_RANGE[1] else []
+    pieces = chunks(*tensors, longer=4)
+    norm, peak = _norms(first.float() - origin[0].float() if origin else first.float() for first, *origin in pieces)
+    return [(norm, peak, tensors[0].numel())] if peak == 0 or _FLOAT32_RANGE[0] < peak < _FLOAT32_RANGE[1] else []
 
 
 def _in_float64(*pieces: torch.Tensor) -> tuple[float, float, int]:
     values = widened(pieces[0]) if len(pieces) == 1 else widened(pieces[0]) - widened(pieces[1])
-    norm, peak = _norms(values)
+    norm, peak = _norms([values])
     if not math.isfinite(peak):
         values = values[values.isfinite()]
-        norm, peak = _norms(values) if len(values) else (0.0, 0.0)
+        norm, peak = _norms([values]) if len(values) else (0.0, 0.0)
     return norm, peak, len(values)
 
 
-def _norms(values: torch.Tensor) -> tuple[float, float]:
-    """The 2-norm and the largest magnitude, which is not finite unless every value is."""
-    real = values.abs() if values.is_complex() else values
-    # On the CPU, torch's norm adds the squares in a plain sequence, which loses the small ones.
-    length = torch.linalg.vector_norm(real) if real.is_cuda else real.square().sum().sqrt()
-    norm, low, high = torch.stack([length, *torch.aminmax(real)]).tolist()
-    return norm, max(high, -low)
+def _norms(pieces: Iterable[torch.Tensor]) -> tuple[float, float]:
+    """The 2-norm and the largest magnitude, which is not finite unless every value is.
+
+    They are read back once for all the pieces: on a shared card, each wait gives the card to another process.
+    """
+    rows = []
+    for values in pieces:
+        real = values.abs() if values.is_complex() else values
+        # On the CPU, torch's norm adds the squares in a plain sequence, which loses the small ones.
+        length = torch.linalg.vector_norm(real) if real.is_cuda else real.square().sum().sqrt()
+        rows.append(torch.stack([length, *torch.aminmax(real)]))
+    table = torch.stack(rows).cpu()
+    return math.hypot(*table[:, 0].tolist()), float(table[:, 1:].abs().max())
