@@ -145,8 +145,10 @@ class Sampler:
                 if not is_corrected:
                     break
             self.was_corrected |= is_corrected
-            sides[SOLUTION] += [r[SOLUTION].time_us + us for r, us in zip(played, added_us, strict=True)]
-            sides[EAGER] += [readings[EAGER].time_us for readings in played]
+            cold = {*itertools.accumulate(blocks, initial=0)} if self._rounds.wants_lead_in else set()  # no lead-in
+            for number in sorted({*range(len(played))} - cold):
+                sides[SOLUTION].append(played[number][SOLUTION].time_us + added_us[number])
+                sides[EAGER].append(played[number][EAGER].time_us)
             is_odd = longest_us > LONG_CALL_US and any(map(operator.gt, map(median, sides), usual_us))
             is_tight = rule.is_done(sides[EAGER], sides[SOLUTION], "events", time.monotonic() - started)
             if (is_tight or settings.rank != "wall" or self._worker.is_past_half_time) and (
