@@ -12,7 +12,10 @@ from harness.system.lock import SLOTS
 
 _TRUTH_DTYPES = (torch.float64, torch.float32, None)  # tried in this order; None is the reference's own
 _RESERVABLE_SHARE = 0.82  # of a card; the rest is for each judge's context, staging buffer and kept answers
-SURVEY_SHARES = (0.2, 0.55)  # tried in turn for a reference whose needs are not known yet, before the whole card
+SURVEY_SHARES = (
+    0.2,
+    1.0,
+)  # tried in turn for a reference whose needs are not known yet
 _CONTEXT_BYTES = 1 << 30  # of a worker, with its libraries
 _COPIES_OF_A_CALL = 3  # of its inputs and outputs: the solution's, eager's and the answer's
 _COPIES_OF_A_STATE = 12  # that come after the first answer: twins of the model, and snapshots of each

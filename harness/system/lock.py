@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -17,6 +18,8 @@ from harness.system.paths import cache_dir
 
 SLOTS = 32  # parts of a card's memory that can be reserved
 _PATIENCE_S = 5.0  # for so long, one who needs many slots lets those who need few go first
+_WHOLE_CARD_PATIENCE_S = 20.0  # for one who needs most of them, since the card idles while it empties
+_LINGER_S = 0.5
 
 
 class _Hold(Enum):
@@ -89,19 +92,37 @@ class Slots:
 
     def __init__(self, path: str) -> None:
         self._path, self._held = path, dict[int, int]()
+        self._held_since = 0.0
+        self._lingering: threading.Timer | None = None
 
     def __len__(self) -> int:
         return len(self._held)
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Gives them back at the end. Most of a card is kept a moment longer, since the next use often needs it too."""
+        if self._lingering:
+            self._lingering.cancel()
+            self._lingering.join()
+        try:
+            yield
+        finally:
+            if len(self) > SLOTS // 2 and time.monotonic() < self._held_since + _WHOLE_CARD_PATIENCE_S:
+                self._lingering = threading.Timer(_LINGER_S, self._keep, [0])
+                self._lingering.start()
+            else:
+                self._keep(0)
+
     def resize(self, count: int) -> None:
         """To get more, it gives up what it has and waits. Those who have waited long are served one at a time."""
         self._keep(count if count <= len(self) else 0)
-        patient_until = time.monotonic() + _PATIENCE_S
+        patient_until = time.monotonic() + (_WHOLE_CARD_PATIENCE_S if count > SLOTS // 2 else _PATIENCE_S)
         while len(self) < count:
             with _turn(self._path):
                 while not self._gather(count) and time.monotonic() > patient_until:
                     time.sleep(0.01)
                 self._keep(count if len(self) == count else 0)
+            self._held_since = time.monotonic()
             time.sleep(0.02 * (len(self) < count))
 
     def _gather(self, count: int) -> bool:

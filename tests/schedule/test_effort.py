@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -30,6 +31,41 @@ def test_a_far_slower_solution_gets_a_coarse_speedup_in_few_calls(on_cpu, tmp_pa
     assert record.verdict == "correct" and set(record.speedups) == {"train", "eval"}
     assert all(found.low <= found.value <= found.high < 1 for found in record.speedups.values())
     assert len((tmp_path / "calls").read_text().split()) <= 35
+
+
+COUNTS_CALLS = "self.calls = getattr(self, 'calls', 0) + 1\n"
+
+
+def test_checked_timed_calls_stand_in_for_a_large_problems_repeated_trials(on_cpu, tmp_path):
+    counts = []
+    for number, inputs in enumerate(("torch.randn(64, 64)", LARGE)):
+        forward = logging_to(log := tmp_path / str(number)) + "time.sleep(0.15)\nreturn x.relu()"
+        assert (
+            on_cpu.evaluate(problem("return x.relu()", inputs), solution(forward, "import time")).verdict == "correct"
+        )
+        counts.append(len(log.read_text().split()))
+    assert counts[1] <= counts[0] - 3
+
+
+@pytest.mark.parametrize("check_only", [False, True])
+@pytest.mark.parametrize("wrong_call", [3, 5, 8])
+def test_each_of_a_slow_solutions_first_eight_calls_is_still_checked(on_cpu, wrong_call, check_only):
+    forward = f"{COUNTS_CALLS}time.sleep(0.15)\nreturn x.relu() + (self.calls == {wrong_call})"
+    texts = problem("return x.relu()", LARGE), solution(forward, "import time")
+    assert on_cpu.submit(*texts, replace(on_cpu.settings, check_only=check_only)).result().verdict == "incorrect"
+
+
+def test_a_large_problem_that_draws_its_own_sizes_postpones_no_trial(on_cpu):
+    text = problem("return x.relu()", "torch.randn(2100 + int(torch.randint(900, ())), 1024)")
+    record = on_cpu.evaluate(text, solution(f"{COUNTS_CALLS}return x.relu() + (self.calls == 7)"))
+    assert record.verdict == "incorrect" and record.failures[0].trial == "declared trial 7"
+
+
+def test_a_large_problems_weights_packed_once_are_still_seen(on_cpu):
+    init = "self.w = nn.Parameter(torch.randn(1024))"
+    packs = "self.packed = getattr(self, 'packed', self.w.detach().clone())\nreturn x * self.packed"
+    record = on_cpu.evaluate(problem("return x * self.w", LARGE, init=init), solution(packs, init=init))
+    assert record.verdict == "fragile" and "parameters multiplied" in record.reason
 
 
 def test_a_wrong_solution_is_called_once(on_cpu, tmp_path):

@@ -94,7 +94,7 @@ def test_sharers_go_on_while_a_timing_waits_for_a_long_step(locks):
 
 
 def test_a_small_reservation_overtakes_a_large_one_only_for_a_while(locks, monkeypatch):
-    monkeypatch.setattr("harness.system.lock._PATIENCE_S", 1.0)
+    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_PATIENCE_S", 1.0)
     first, large, small = (locks("memory").slots() for _ in range(3))
     first.resize(4)
     waiter = started(lambda: large.resize(SLOTS))
@@ -106,3 +106,24 @@ def test_a_small_reservation_overtakes_a_large_one_only_for_a_while(locks, monke
     first.resize(0), waiter.join()
     large.resize(SLOTS - 1), late.join()
     assert (len(large), len(small)) == (SLOTS - 1, 1)
+
+
+def test_most_of_a_card_is_kept_for_the_next_use_and_given_up_soon_without_one(locks, monkeypatch):
+    monkeypatch.setattr("harness.system.lock._LINGER_S", 1.0)
+    large, small = (locks("memory").slots() for _ in range(2))
+    with large.in_use():
+        large.resize(SLOTS)
+    waiter = started(lambda: small.resize(1))
+    with large.in_use():
+        waiter.join(1.2)
+        assert (len(large), len(small)) == (SLOTS, 0)
+    waiter.join()
+    assert (len(large), len(small)) == (0, 1)
+
+
+@pytest.mark.parametrize(("count", "patience_s"), [(SLOTS // 2, 60), (SLOTS, 0)])
+def test_a_small_or_long_held_reservation_is_given_back_at_once(locks, monkeypatch, count, patience_s):
+    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_PATIENCE_S", patience_s)
+    with (slots := locks("memory").slots()).in_use():
+        slots.resize(count)
+    assert len(slots) == 0

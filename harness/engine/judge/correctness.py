@@ -1,6 +1,7 @@
 """Runs the declared and the gradient trials, and maps each failure to a verdict."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -22,10 +23,17 @@ from harness.trial import BACKWARD, History, Shape, Trial
 
 def declared(checker: SolutionChecker) -> None:
     """Runs the declared trials. Raises Rejected, or leaves the solution in the state that later calls start from."""
-    if failure := construct_and_check(checker, checker.oracle.declared):
+    if failure := construct_and_check(checker, checker.oracle.declared, may_postpone=True):
         raise Rejected(Verdict.INCORRECT, failure)
     with during(Failure("saving the state", "")):
         checker.keep_state()
+
+
+def postponed(checker: SolutionChecker) -> None:
+    """Runs the declared trials that were put off, less one for each timed call that was checked. Raises Rejected."""
+    for history in checker.postponed[checker.timed_checks if checker.spares_repeats else 0 :]:
+        if failure := _declared_trial(checker, history, hint=True):
+            raise Rejected(Verdict.INCORRECT, failure)
 
 
 def at_given_sizes(checker: SolutionChecker) -> None:
@@ -40,14 +48,15 @@ def at_given_sizes(checker: SolutionChecker) -> None:
             raise Rejected(Verdict.INCORRECT, failure)
 
 
-def construct_and_check(checker: SolutionChecker, history: History) -> Failure | None:
+def construct_and_check(checker: SolutionChecker, history: History, *, may_postpone: bool = False) -> Failure | None:
     """Checks each call of `history` under one matching of the weights after another, until one passes them all.
 
     Otherwise it returns the failure that came latest, and among those the likeliest matching's.
     """
     failures: list[Failure] = []
     for _ in checker.constructions():
-        checked = (_declared_trial(checker, history[: n + 1], hint=not failures) for n in range(len(history)))
+        due = _due(checker, history, may_postpone)
+        checked = (_declared_trial(checker, calls, hint=not failures) for calls in due)
         if (failure := next(filter(None, checked), None)) is None:
             checker.note_unmatched_buffers()
             return None
@@ -55,6 +64,16 @@ def construct_and_check(checker: SolutionChecker, history: History) -> Failure |
         if failure.footprint is None or failure.stress:  # other weights would not mend that
             break
     return max(failures, key=lambda failure: len(failure.calls))
+
+
+def _due(checker: SolutionChecker, history: History, may_postpone: bool) -> Iterator[History]:
+    """`history` up to each call in turn. The first two calls, and the first in each mode, are never put off."""
+    for number, trial in enumerate(history):
+        is_repeat = number > 1 and any(earlier.mode == trial.mode for earlier in history[:number])
+        if may_postpone and is_repeat and checker.spares_repeats:
+            checker.postponed.append(history[: number + 1])
+        else:
+            yield history[: number + 1]
 
 
 def _declared_trial(checker: SolutionChecker, history: History, *, hint: bool) -> Failure | None:

@@ -126,6 +126,7 @@ class Evaluation:
             self._set(gradients=correctness.gradients(checker))
         modes = [*settings.modes, *[BACKWARD] * (self._record.gradients == "correct")]
         measured = measure.Measurements((), (), ()) if settings.check_only else measure.measure(checker, modes)
+        correctness.postponed(checker)
         if settings.check_only:
             correctness.at_given_sizes(checker)
             checker.notes["Checked only: it has no timing, and lacks the checks on timed calls."] = None

@@ -128,7 +128,7 @@ class ProblemContext:
     def on_the_card(self) -> Iterator[None]:
         """Shares the card. The memory that is reserved within is given back at the end."""
         with ExitStack() as held:
-            held.callback(self._slots.resize, 0)
+            held.enter_context(self._slots.in_use())
             held.enter_context(self.lock.shared())
             self.device.synchronize()  # which starts CUDA, or says why it cannot
             held.callback(self._drop_a_large_model)

@@ -19,7 +19,7 @@ from harness.engine.judge.solution_checker import SolutionChecker
 from harness.engine.judge.timed_calls import EAGER, SOLUTION, TimedCalls
 from harness.engine.model.seeds import derive_seed
 from harness.engine.timing import outside_clock
-from harness.engine.timing.statistics import StoppingRule, best_of_two, speedup, wall_speedup
+from harness.engine.timing.statistics import StoppingRule, best_of_two, sampling_error, speedup, wall_speedup
 from harness.record import Timing, Verdict
 
 BLOCK = 16
@@ -27,6 +27,7 @@ SHORTEST_SPIN_US = 300.0
 _EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
 _SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
 _IN_A_ROW_BELOW_US = {"cuda": 150, "cpu": 0}  # on the CPU it would favour the side that need not wake for each call
+_SHORT_BLOCK_US = 10_000  # longer calls come in half blocks, of which one is enough if it is tight
 _SLOW_CALL_US = 20_000
 LONG_CALL_US = 2_000
 # By a call's time, of which the host is ever less. With their lead-ins, 8 rounds are within BLOCK calls of the state.
@@ -53,6 +54,7 @@ class Sampler:
         if not is_slow:
             warm = rounds.play(rounds.longest_spin_us)
         self._in_a_row = False
+        self._block_size = BLOCK // 2 if min(reading.time_us for reading in warm) > _SHORT_BLOCK_US else BLOCK
         taken = self._coarsely() if _is_far_behind([[reading.time_us] for reading in warm]) else None
         if taken is None:
             self._in_a_row = min(r.time_us for r in warm) < _IN_A_ROW_BELOW_US[self._card.device] and not is_slow
@@ -78,9 +80,10 @@ class Sampler:
     def _coarsely(self) -> tuple[str, Sides] | None:
         """A few samples of a solution that is far slower than eager. None if they show that it is not."""
         on_gpu = self._card.device == "cuda"
+        self._rounds.check()  # each of so few calls is checked, from the round that has just been played
         for _ in range(_TRIES if on_gpu else 1):
             spin_us = self._rounds.longest_spin_us * on_gpu
-            played, added_us, is_corrected = self._examined(spin_us, [_COARSE_ROUNDS], first=False)
+            played, added_us, is_corrected = self._examined(spin_us, [_COARSE_ROUNDS], first=True)
             sides = [[reading.time_us for reading in side] for side in zip(*played, strict=True)]
             sides[SOLUTION] = list(map(operator.add, sides[SOLUTION], added_us))
             if not is_corrected and all(max(side) < _COARSE_SPREAD * min(side) + _EVENT_OVERHEAD_US for side in sides):
@@ -112,7 +115,8 @@ class Sampler:
             if clock == "cupti":
                 rounds.start_trace(attribute=False)
             started = min(started, time.monotonic())  # a process's first trace is slow to start
-            played, added_us, is_corrected = self._examined(spin_us, [BLOCK] * (1 + self._in_a_row), first=not sides)
+            blocks = [self._block_size] * (1 + self._in_a_row)
+            played, added_us, is_corrected = self._examined(spin_us, blocks, first=not sides)
             self.was_corrected |= is_corrected
             readings = list(zip(*played, strict=True))
             times_us = [[reading.time_us for reading in side] for side in readings]
@@ -126,6 +130,10 @@ class Sampler:
             for side, block_us in enumerate(times_us):
                 sides[side] += best_of_two(block_us) if self._in_a_row else block_us
             is_done = rule.is_done(sides[EAGER], sides[SOLUTION], clock, time.monotonic() - started)
+            if len(played) < BLOCK and is_corrected:  # it takes a whole block to prove a forgery
+                self._block_size, is_done = BLOCK, False
+            elif len(sides[EAGER]) < BLOCK:
+                is_done = sampling_error(sides[EAGER], sides[SOLUTION]) <= rule.tight
             if is_done or self._worker.is_past_half_time:
                 return clock, list(sides.values())
             rounds.rewind()
@@ -184,7 +192,8 @@ class Sampler:
 
     def _block(self, count: int, spin_us: float, first: bool) -> list[list[Reading]]:
         """Plays `count` rounds. It checks the last, some others at random, and any that is suspiciously fast."""
-        chosen = {count - 1, *self._chooser.sample(range(count - 1), (2 if first else 1) * (count == BLOCK))}
+        others = 2 if first else int(count == BLOCK)
+        chosen = {count - 1, *self._chooser.sample(range(count - 1), min(others, count - 1))}
         block: list[list[Reading]] = []
         while len(block) < count:
             suspicious_us = _SUSPICIOUS * self._fastest_checked_us

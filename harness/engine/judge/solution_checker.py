@@ -116,6 +116,11 @@ class SolutionChecker:
         """Whether neither model has looked at its mode, so that a call in one stands for the other too."""
         return not (self.oracle.knows_its_mode or self.worker.knows_its_mode)
 
+    @property
+    def spares_repeats(self) -> bool:
+        """Whether calls are costly, and any checked call on declared inputs is as good a trial as another."""
+        return self.oracle.is_heavy and self.modes_are_alike and self.oracle.calls_are_alike
+
     def _estimate(self, history: History) -> Estimate | None:
         trial = history[-1]
         if not self.oracle.is_heavy or trial.mode == BACKWARD or trial.mode in self.own_randomness:
@@ -175,6 +180,8 @@ class SolutionChecker:
         self.counter_failures: dict[str, Failure] = {}
         self.own_randomness: set[str] = set()  # the modes in which the solution draws other numbers
         self.strikes = distribution.Strikes()
+        self.postponed: list[History] = []  # declared trials for which checked timed calls may stand in
+        self.timed_checks = 0
         self._drifting: set[str] = set()  # buffers that a near-tie has been seen to move
 
     def _learn_shares(self, trial: Trial, answer: Answer) -> None:

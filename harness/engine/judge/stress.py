@@ -96,7 +96,9 @@ def _episode(checker: SolutionChecker, episode: History) -> Iterator[Failure]:
     if episode[-1].rereads:
         yield from filter(None, [_reread(checker, (*declared, *episode))])
         return
-    failures = list(filter(None, (_trial(checker, (*declared, *episode[:n])) for n in range(1, len(episode) + 1))))
+    is_primed = episode[-1].parameter_scale != 1 and checker.spares_repeats  # any earlier call is the one before
+    lengths = range(len(episode) if is_primed else 1, len(episode) + 1)
+    failures = list(filter(None, (_trial(checker, (*declared, *episode[:n])) for n in lengths)))
     yield from failures
     if not failures and checker.strikes.strikes > strikes:
         yield from _episode(checker, tuple(trials.redrawn(trial, 0) for trial in episode))

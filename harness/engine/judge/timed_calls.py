@@ -89,6 +89,7 @@ class TimedCalls:
     def check(self) -> None:
         """Judge the last round. Close agreement with eager settles it; otherwise the full comparison does."""
         checker = self._checker
+        checker.timed_checks += 1
         with during(self.where):
             if checker.is_near(self._history[-1], self._runners[0].leaves):
                 return

@@ -43,7 +43,7 @@ from harness.system.child import Child, Exit, Gone, Overdue, OverLimit
 
 R = TypeVar("R")
 _MOST_BUILDS = 64
-_FEWEST_CALLS = 20  # of a whole evaluation
+_FEWEST_CALLS = 15  # of a whole evaluation
 _TOOL_START_S = 20.0  # for importing torch under a tool
 
 
@@ -210,7 +210,7 @@ class WorkerClient:
         reading = self.ask(calling.MakeCall(call, window))
         self._calls_s.append(left_s - self._running_left_s)
         self.knows_its_mode = reading.knows_its_mode
-        ahead_s = median(self._calls_s[1:]) * (_FEWEST_CALLS - len(self._calls_s))
+        ahead_s = min(self._calls_s[1:]) * (_FEWEST_CALLS - len(self._calls_s))  # the others shared the card more
         if len(self._calls_s) > 3 and sum(self._calls_s) > limits.SLOW_S / 2 and ahead_s > limits.SLOW_S:
             self._say_slow()
         if not (1e-3 < reading.time_us < 1e10 and 0 <= reading.host_us < 1e10):

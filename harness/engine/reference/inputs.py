@@ -53,6 +53,9 @@ class Inputs:
         nominals = [size.nominal for size in self._pin(shape).asked if not size.is_held and self.is_jittered(shape)]
         return [at for at, n in enumerate(nominals) if self._jitter != sizes.TIED or nominals.index(n) == at]
 
+    def layout(self, shape: Shape) -> Layout:
+        return self._pin(shape).layout
+
     def asked(self, shape: Shape) -> tuple[Size, ...] | None:
         """What `get_inputs` asked for, if it has been called for this shape."""
         return self._pinned[shape].asked if shape in self._pinned else None

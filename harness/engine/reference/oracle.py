@@ -79,6 +79,16 @@ class Oracle:
         return size_bytes > memory_plan.HEAVY_BYTES or flops > memory_plan.HEAVY_FLOPS
 
     @property
+    def calls_are_alike(self) -> bool:
+        """Whether its declared trials differ in their values alone: no size, state or random number sets one apart."""
+        if self.models.is_stateful or any(self.models.traits(trial.mode).random for trial in self.declared):
+            return False
+        first = self.declared[0].shape
+        return not self.inputs.is_jittered(first) and all(
+            self.inputs.layout(trial.shape) == self.inputs.layout(first) for trial in self.declared
+        )
+
+    @property
     def knows_its_mode(self) -> bool:
         return self.models.traits("train").knows_its_mode
 
