@@ -32,7 +32,9 @@ def test_a_damaged_or_newer_record_is_named_and_left_alone(tmp_path):
     assert len(contents.unreadable) == 2 and "upgrade" in contents.unreadable[0]
 
 
-@pytest.mark.parametrize("folder", [ROOT / "tests" / "format_1", *(ROOT / "results").glob("nvidia-*")])
+@pytest.mark.parametrize(
+    "folder", [ROOT / "tests" / "format_1", ROOT / "tests" / "published_0_1_2", *(ROOT / "results").glob("nvidia-*")]
+)
 def test_stored_results_keep_opening(folder):
     contents = Store(folder).read()
     assert contents.records and not contents.unreadable
