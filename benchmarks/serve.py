@@ -126,7 +126,7 @@ def judge(folders: tuple[Path, Path], results: Path, *flags: str, server: str = 
 
 
 def rate(args: argparse.Namespace, folder: Path) -> None:
-    """Both sides start from one state of the cache, with no solution built, and both have yet to import torch."""
+    """Both sides start from one state of the cache, with no solution built, and torch not yet imported."""
     folders = lay_out(folder / "made", args.made) if args.made else (args.problems, args.solutions)
     flags = ["--sandbox", args.sandbox] if args.sandbox else []
     os.environ["HARNESS_CACHE_DIR"] = str(cache := folder / "cache")

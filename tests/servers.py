@@ -113,6 +113,9 @@ class _Fake:
     def __init__(self, _device):
         self._folder = Path(os.environ["FAKE_FOLDER"])
 
+    def get_ready(self, settings):
+        pass
+
     def submit(self, task):
         threading.Thread(target=self._judge, args=(task,), daemon=True).start()
 

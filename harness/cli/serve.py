@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
 
     from harness.report.as_json import emit
     from harness.results.store import Store
-    from harness.schedule.evaluator import Evaluator
+    from harness.schedule.evaluator import Evaluator, get_ready
     from harness.schedule.server.messages import token
     from harness.service.access import Access
     from harness.service.server import serve
@@ -34,6 +34,7 @@ def main(argv: list[str]) -> int:
         print(end="", flush=True)
 
     with Evaluator(settings, ray=args.ray, server="") as evaluator:
+        get_ready(evaluator)
         asyncio.run(serve(evaluator, Store(args.results), access, args.port, limits, announce))
     return 0
 

@@ -73,6 +73,12 @@ class ForkServer:
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
 
+    def start(self) -> None:
+        """Has torch imported now, and not by the first `spawn`."""
+        with self._lock:
+            if self.has_died() and not self._closed:
+                self._start()
+
     def spawn(self, request: StartJudge | StartWorker, memory_bytes: int | None = None) -> Child:
         failed = None
         for _ in range(2):  # a server that has just been killed may not look dead yet

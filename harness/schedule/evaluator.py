@@ -166,6 +166,12 @@ def start(evaluator: Evaluator, job: Job, order: Order, on_stage: Callable[[str]
     return task.future
 
 
+def get_ready(evaluator: Evaluator) -> None:
+    """For the harness's own server, so that its first request need not wait for torch to be imported."""
+    if isinstance(evaluator._backend, Local):
+        evaluator._backend.get_ready(evaluator.settings)
+
+
 def settled(evaluator: Evaluator, settings: Settings) -> Settings:
     """As the evaluator would judge by them. Raises UsageError if it cannot."""
     device, offer = evaluator.card.device, evaluator._offer

@@ -15,6 +15,7 @@ from harness.schedule.judge_client import JudgeClient
 from harness.schedule.prebuild import prebuild
 from harness.schedule.provenance import versions
 from harness.schedule.task import Task
+from harness.settings import Settings
 from harness.system.cards import Card, find_cards
 from harness.system.memory import free_bytes
 from harness.system.processes import usable_cores
@@ -54,6 +55,9 @@ class Local:
         self._ready: deque[Task] = deque()
         self._lock, self._closed = threading.Lock(), False
         self._judging = ThreadPoolExecutor(len(self._judges))
+
+    def get_ready(self, settings: Settings) -> None:
+        self._server.of(settings).start()
 
     def submit(self, task: Task) -> None:
         with self._lock:

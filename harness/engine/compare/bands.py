@@ -46,10 +46,12 @@ def find_bands(truth: torch.Tensor, largest: float) -> torch.Tensor | None:
     rows, columns = _line_bands(table, ceiling, largest)
     if not (groups or rows.any() or columns.any()):
         return None
-    bands, sizes = torch.maximum(rows, columns), _sizes(table)
-    for number, (low, _) in enumerate(groups[:_MOST_GAPS], _LINE_BANDS + 1):
-        unclaimed = (bands == 0) | (bands > _LINE_BANDS) | (sizes >= ceiling)
-        bands.masked_fill_((sizes >= _magnitude(low)) & unclaimed, number)
+    bands = torch.maximum(rows, columns).contiguous()
+    for values, part in chunks(table, bands) if groups else ():
+        sizes = _sizes(values)
+        for number, (low, _) in enumerate(groups[:_MOST_GAPS], _LINE_BANDS + 1):
+            unclaimed = (part == 0) | (part > _LINE_BANDS) | (sizes >= ceiling)
+            part.masked_fill_((sizes >= _magnitude(low)) & unclaimed, number)
     return bands.reshape(truth.shape)
 
 

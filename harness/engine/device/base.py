@@ -65,7 +65,7 @@ class Device:
         """Hand cached memory back, for the other process to use."""
 
     def take_peak_bytes(self) -> int:
-        """The most that was allocated on a card since this was last called."""
+        """The most that was allocated on a card since this was last called. Cached memory is handed back."""
         return 0
 
     def limit_memory(self, share: float) -> None:

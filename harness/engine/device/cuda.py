@@ -46,6 +46,7 @@ class CudaDevice(Device):
 
     def take_peak_bytes(self) -> int:
         peak_bytes = torch.cuda.max_memory_reserved()
+        self.release_memory()
         torch.cuda.reset_peak_memory_stats()
         return peak_bytes
 

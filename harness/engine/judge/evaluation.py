@@ -17,6 +17,7 @@ from harness.engine.judge.reasons import reason
 from harness.engine.judge.rejection import Rejected, during
 from harness.engine.judge.solution_checker import SolutionChecker, some
 from harness.engine.judge.worker_client import WorkerClient
+from harness.engine.protocol import calling
 from harness.engine.protocol.faults import Cause
 from harness.engine.reference import trials
 from harness.engine.timing.statistics import geometric_mean
@@ -119,6 +120,9 @@ class Evaluation:
         if settings.kernelbench_rule:
             self._set(kernelbench=kernelbench_verdict(attempt, worker))
         correctness.declared(checker)
+        if oracle.is_large:
+            with during(Failure("handing back memory", "")):
+                worker.ask(calling.ReleaseMemory(with_last_call=True))
         self._audit()  # a heavy problem's waits for a solution that runs
         randomness.distributions(checker, tested := set(checker.own_randomness))
         if settings.backward:

@@ -70,6 +70,8 @@ def measure(checker: SolutionChecker, modes: Sequence[str]) -> Measurements:
         context.device.stop_trace()
         for runner in baselines.values():
             runner.release()
+    if oracle.is_large:
+        context.device.release_memory()
     distinct = {caution.kind: caution for caution in (*found, *cautions.of_timings(timings))}
     return Measurements(tuple(timings), tuple(profiles), tuple(distinct.values()))
 

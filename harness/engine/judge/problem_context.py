@@ -108,6 +108,7 @@ class ProblemContext:
             self.device.release_memory()
             with guard.step("the audit", calls=4):
                 self._audit = audit(oracle)
+            self.device.release_memory()
         return self._audit
 
     def jitter_less(self, why: str) -> bool:

@@ -128,7 +128,9 @@ class ScaleParameters(Request[Done]):
 
 @dataclass(frozen=True)
 class ReleaseMemory(Request[Done]):
-    """Hand back cached memory. The last call's leaves stay."""
+    """Hand back cached memory."""
+
+    with_last_call: bool = False  # its inputs and leaves too
 
 
 @dataclass(frozen=True)

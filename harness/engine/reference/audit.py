@@ -47,6 +47,7 @@ def audit(oracle: Oracle) -> tuple[str, ...]:
         swapped = replace(inputs, memories=(*inputs.memories[:position], other, *inputs.memories[position + 1 :]))
         if not identical(memory, other) and _is_unmoved(oracle, swapped, fingerprint):
             findings.append(f"the output does not depend on {names.get(memory.data_ptr(), INPUT)}")
+        del other, swapped, memory
     del inputs
     again = oracle.run_after((), oracle.inputs.draw(oracle.declared[0]), oracle.declared[0])  # long after the first
     if not _passes({name: thinned(leaf.tensor) for name, leaf in again.items() if leaf.tensor is not None}, earlier):

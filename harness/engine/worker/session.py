@@ -192,6 +192,8 @@ class Session:
 
     @answer.register
     def _release_memory(self, request: calling.ReleaseMemory) -> None:
+        if request.with_last_call:
+            self._runner.release()
         self._device.release_memory()
 
     @answer.register

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from harness import Settings
 from harness.engine.compare import distribution
+from harness.engine.compare.bands import find_bands
 from harness.engine.compare.values import compare_values
 from harness.engine.reference.inputs import Inputs
 from harness.engine.reference.oracle import Oracle
@@ -87,3 +88,9 @@ def test_strikes_convict_a_right_sampler_within_the_promised_chance():
         convicted += math.fsum(alive.pop(k) for k in list(alive) if distribution.Strikes(calls, k).are_too_many)
     assert 0 < convicted + distribution.CHANCE_OF_DISTRIBUTION_TESTS < 1e-4
     assert distribution.Strikes(8, 8).are_too_many
+
+
+def test_sentinels_are_set_apart_in_every_chunk_of_a_large_strided_tensor():
+    truth = (torch.rand(700, 1500, generator=torch.Generator().manual_seed(0)) + 1).T
+    truth[::7, ::5] = -1e9
+    assert torch.equal(find_bands(truth, 1e9) > 0, truth < 0)
