@@ -70,7 +70,7 @@ def measure(
         parts, total = _in_float32(*tensors) or starmap(_in_float64, chunks(*tensors)), tensor.numel()
     else:
         kept = ([widened(piece)[inside] for piece in pieces] for *pieces, inside in chunks(*tensors, mask))
-        parts, total = (_in_float64(*pieces) for pieces in kept if len(pieces[0])), int(mask.count_nonzero())
+        parts, total = (_in_float64(*pieces) for pieces in kept if len(pieces[0])), count_set(mask)
     squares = largest = 0.0
     counted = 0
     for norm, peak, count in parts:
@@ -109,3 +109,8 @@ def _norms(pieces: Iterable[torch.Tensor]) -> tuple[float, float]:
         rows.append(torch.stack([length, *torch.aminmax(real)]))
     table = torch.stack(rows).cpu()
     return math.hypot(*table[:, 0].tolist()), float(table[:, 1:].abs().max())
+
+
+def count_set(mask: torch.Tensor) -> int:
+    """On a GPU, torch counts through a copy in int64, which is eight times the mask's size."""
+    return int(sum(piece.count_nonzero() for (piece,) in chunks(mask)))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from harness.engine.compare.bands import find_bands, members
-from harness.engine.compare.distance import Magnitude, is_inexact, measure
+from harness.engine.compare.distance import Magnitude, count_set, is_inexact, measure
 from harness.engine.compare.values import Expected, compare_values
 from harness.engine.model.outputs import Leaf, bits, identical
 
@@ -37,7 +37,7 @@ def is_near(pieces: Iterable[torch.Tensor], expected: Expected) -> bool:
             continue
         for band, mask in members(None if bands is None else bands[part]) if is_sound else ():
             error, is_finite = measure(piece, wanted, mask)
-            count = len(piece) if mask is None else int(mask.count_nonzero())
+            count = len(piece) if mask is None else count_set(mask)
             squares[band], counts[band] = squares.get(band, 0.0) + error.rms**2 * count, counts.get(band, 0) + count
             is_sound &= error.largest <= expected.outsize.get(band, expected.allowance).largest
             if not is_finite:  # NaN and infinity must be in the same places
