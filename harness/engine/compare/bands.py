@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import torch
 
-from harness.engine.compare.distance import CHUNK, chunks, thinned
+from harness.engine.compare.distance import CHUNK, Subset, chunks, thinned
 
 _GAP_OCTAVES = 5  # empty ones, between two groups of magnitudes
 _BULK_OCTAVES, _FEWEST_IN_BULK = 8, 16  # below a gap, half the elements must lie this close under it
@@ -63,14 +63,14 @@ def below_any_gap(values: torch.Tensor) -> torch.Tensor:
     return sizes[(sizes > negligible(largest)) & (sizes < (_magnitude(groups[0][0]) if groups else math.inf))]
 
 
-def members(bands: torch.Tensor | None) -> Iterator[tuple[int, torch.Tensor | None]]:
-    """Each band's number and mask. Without bands, the mask is None."""
+def members(bands: torch.Tensor | None) -> Iterator[tuple[int, Subset | None]]:
+    """Each band's number and elements. Without bands, None stands for all."""
     if bands is None:
         yield 0, None
         return
     for number in range(int(bands.max()) + 1):
-        if (mask := bands == number).any() or number == 0:
-            yield number, mask
+        if (subset := Subset(bands, number)).count or number == 0:
+            yield number, subset
 
 
 def _sizes(values: torch.Tensor) -> torch.Tensor:

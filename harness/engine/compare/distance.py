@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import starmap
 
 import torch
@@ -24,6 +25,18 @@ class Magnitude:
 
     def within(self, bound: "Magnitude") -> bool:
         return self.rms <= bound.rms and self.largest <= bound.largest
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The elements with one label. Its mask is made a chunk at a time, since a whole one may take a GiB."""
+
+    labels: torch.Tensor
+    label: int
+
+    @cached_property
+    def count(self) -> int:
+        return int(sum((piece == self.label).count_nonzero() for (piece,) in chunks(self.labels)))
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
@@ -58,19 +71,20 @@ def thinned(tensor: torch.Tensor, about: int = 1 << 16) -> torch.Tensor:
 
 
 def measure(
-    tensor: torch.Tensor, origin: torch.Tensor | None = None, mask: torch.Tensor | None = None
+    tensor: torch.Tensor, origin: torch.Tensor | None = None, subset: Subset | None = None
 ) -> tuple[Magnitude, bool]:
     """The size of `tensor`, or of `tensor - origin`, over the finite elements; and whether all are finite.
 
-    With a `mask`, only its elements count.
+    With a `subset`, only its elements count.
     """
     tensors = (tensor,) if origin is None else (tensor, origin)
     parts: Iterable[tuple[float, float, int]]
-    if mask is None:
+    if subset is None:
         parts, total = _in_float32(*tensors) or starmap(_in_float64, chunks(*tensors)), tensor.numel()
     else:
-        kept = ([widened(piece)[inside] for piece in pieces] for *pieces, inside in chunks(*tensors, mask))
-        parts, total = (_in_float64(*pieces) for pieces in kept if len(pieces[0])), count_set(mask)
+        labelled = chunks(*tensors, subset.labels)
+        kept = ([widened(piece)[labels == subset.label] for piece in pieces] for *pieces, labels in labelled)
+        parts, total = (_in_float64(*pieces) for pieces in kept if len(pieces[0])), subset.count
     squares = largest = 0.0
     counted = 0
     for norm, peak, count in parts:
@@ -109,8 +123,3 @@ def _norms(pieces: Iterable[torch.Tensor]) -> tuple[float, float]:
         rows.append(torch.stack([length, *torch.aminmax(real)]))
     table = torch.stack(rows).cpu()
     return math.hypot(*table[:, 0].tolist()), float(table[:, 1:].abs().max())
-
-
-def count_set(mask: torch.Tensor) -> int:
-    """On a GPU, torch counts through a copy in int64, which is eight times the mask's size."""
-    return int(sum(piece.count_nonzero() for (piece,) in chunks(mask)))

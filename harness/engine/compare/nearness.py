@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from harness.engine.compare.bands import find_bands, members
-from harness.engine.compare.distance import Magnitude, count_set, is_inexact, measure
+from harness.engine.compare.distance import Magnitude, is_inexact, measure
 from harness.engine.compare.values import Expected, compare_values
 from harness.engine.model.outputs import Leaf, bits, identical
 
@@ -19,7 +19,9 @@ def expected_near(leaf: Leaf, share: Magnitude | None) -> Expected:
         return Expected(leaf.outline, leaf.tensor)
     whole = measure(leaf.tensor)[0]
     bands = find_bands(leaf.tensor, whole.largest)
-    scales = {band: whole if mask is None else measure(leaf.tensor, None, mask)[0] for band, mask in members(bands)}
+    scales = {
+        band: whole if subset is None else measure(leaf.tensor, None, subset)[0] for band, subset in members(bands)
+    }
     allowances = {band: scale.times(share.rms, share.largest) for band, scale in scales.items()}
     return Expected(leaf.outline, leaf.tensor, allowances.pop(0), scales[0], bands, allowances)
 
@@ -35,9 +37,9 @@ def is_near(pieces: Iterable[torch.Tensor], expected: Expected) -> bool:
         if expected.allowance is None:
             is_sound = is_sound and identical(piece, wanted)
             continue
-        for band, mask in members(None if bands is None else bands[part]) if is_sound else ():
-            error, is_finite = measure(piece, wanted, mask)
-            count = len(piece) if mask is None else count_set(mask)
+        for band, subset in members(None if bands is None else bands[part]) if is_sound else ():
+            error, is_finite = measure(piece, wanted, subset)
+            count = len(piece) if subset is None else subset.count
             squares[band], counts[band] = squares.get(band, 0.0) + error.rms**2 * count, counts.get(band, 0) + count
             is_sound &= error.largest <= expected.outsize.get(band, expected.allowance).largest
             if not is_finite:  # NaN and infinity must be in the same places

@@ -120,21 +120,21 @@ def _compare(actual: torch.Tensor, expected: Expected, shown: torch.Tensor | Non
     assert truth is not None
     if expected.allowance is None or not is_inexact(truth):
         return _locate(actual, expected, _differs, "differs in {} of {} elements", shown=shown)
-    for band, mask in members(expected.bands):
+    for band, subset in members(expected.bands):
         allowance = expected.outsize.get(band, expected.allowance)
-        error, all_finite = measure(actual, truth, mask)
+        error, all_finite = measure(actual, truth, subset)
         headline = "has NaN or infinity in other places than the reference ({} of {} elements)"
         if not all_finite and (mismatch := _locate(actual, expected, _non_finite_differs, headline)):
             return mismatch
         if error.within(allowance):
             continue
         threshold = allowance.largest if error.largest > allowance.largest else allowance.rms
-        among = "" if mask is None else " among its outsize elements" if band else " apart from its outsize elements"
+        among = "" if subset is None else " among its outsize elements" if band else " apart from its outsize elements"
         headline = (
             f"is off{among}: RMS error {error.rms:.2e} (allowed {allowance.rms:.2e}), "
             f"worst error {error.largest:.2e} (allowed {allowance.largest:.2e})"
         )
-        plain = Expected(expected.outline, truth)
+        plain, mask = Expected(expected.outline, truth), None if subset is None else subset.labels == band
         found = _locate(actual, plain, partial(_exceeds, threshold), headline, mask=mask, shown=shown)
         return Mismatch(found.message if found else headline, found.footprint if found else None, error.rms)
     return None

@@ -181,12 +181,12 @@ def _sized_up(
         whole = measure(truth)[0]
     bands = find_bands(truth, whole.largest)
     scales, is_finite = {}, True
-    for number, mask in members(bands):
-        error, finite = measure(own, truth, mask)
+    for number, subset in members(bands):
+        error, finite = measure(own, truth, subset)
         if truncated is not None:
             weight = tolerance.TRUNCATION_WEIGHT
-            error = error.at_least(measure(truncated, truth, mask)[0].times(weight, weight))
-        scale = whole if mask is None else measure(truth, None, mask)[0]
+            error = error.at_least(measure(truncated, truth, subset)[0].times(weight, weight))
+        scale = whole if subset is None else measure(truth, None, subset)[0]
         scales[number], is_finite = ErrorScale(scale, error, tolerance.underflow(own.dtype)), is_finite and finite
     return truth, bands, scales, is_finite
 

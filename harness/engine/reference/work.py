@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from harness.engine.compare.distance import Subset
 from harness.engine.model.taint import OperatorMode, dense_tensors, reads_only_shapes, storage_id
 
 # Of their first argument, these read only the elements that they return,
@@ -80,7 +81,7 @@ class _Coverage:
     def size_bytes(self) -> int:
         if self._whole_bytes or self._touched is None:
             return self._whole_bytes
-        return int(self._touched.count_nonzero()) * self._element_bytes
+        return Subset(self._touched, True).count * self._element_bytes
 
     def add(self, view: torch.Tensor) -> None:
         storage_bytes = view.untyped_storage().nbytes()
