@@ -1,7 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# In their own order the long files come early, so neither process is left alone at the end.
-IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup eval test lint compat-env test-compat
 setup: .venv/.installed
@@ -19,7 +17,7 @@ eval: setup
 	$(BIN)/python run_eval.py $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -43,4 +41,4 @@ $(COMPAT)/.installed: pyproject.toml
 	touch $@
 
 test-compat: compat-env
-	$(IN_COMPAT) python -m pytest $(IN_PARALLEL) $(ARGS)
+	$(IN_COMPAT) python -m pytest --numprocesses 3 --dist loadfile $(ARGS)

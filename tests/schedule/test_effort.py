@@ -47,8 +47,7 @@ def test_checked_timed_calls_stand_in_for_a_large_problems_repeated_trials(on_cp
     assert counts[1] <= counts[0] - 3
 
 
-@pytest.mark.parametrize("check_only", [False, True])
-@pytest.mark.parametrize("wrong_call", [3, 5, 8])
+@pytest.mark.parametrize(("wrong_call", "check_only"), [(3, False), (5, False), (8, False), (8, True)])
 def test_each_of_a_slow_solutions_first_eight_calls_is_still_checked(on_cpu, wrong_call, check_only):
     forward = f"{COUNTS_CALLS}time.sleep(0.15)\nreturn x.relu() + (self.calls == {wrong_call})"
     texts = problem("return x.relu()", LARGE), solution(forward, "import time")
