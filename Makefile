@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Files start in the order of collection, which puts the long ones first: see tests/conftest.py.
+PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup eval test lint compat-env test-compat
 setup: .venv/.installed
@@ -17,7 +19,7 @@ eval: setup
 	$(BIN)/python run_eval.py $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,4 +43,4 @@ $(COMPAT)/.installed: pyproject.toml
 	touch $@
 
 test-compat: compat-env
-	$(IN_COMPAT) python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(IN_COMPAT) python -m pytest $(PARALLEL) $(ARGS)

@@ -14,6 +14,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _cache = pytest.StashKey[tempfile.TemporaryDirectory]()
+_LONG_FILES = {"test_cases.py", "test_intercept.py", "test_ray.py", "test_run.py"}
 
 
 def pytest_configure(config):
@@ -28,6 +29,11 @@ def pytest_configure(config):
 def pytest_unconfigure(config):
     if _cache in config.stash:
         config.stash[_cache].cleanup()
+
+
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that no core idles while the last of them ends."""
+    items.sort(key=lambda item: item.path.name not in _LONG_FILES)
 
 
 def pytest_runtest_setup(item):
