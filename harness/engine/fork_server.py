@@ -55,6 +55,7 @@ class _Server:
             system_paths()  # once, for all the children
         own_caches.sweep()
         gc.freeze()  # or each child's first collection walks, and so copies, all that torch imported
+        gc.enable()
         self._wake.setblocking(False)
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)

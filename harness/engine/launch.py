@@ -106,9 +106,10 @@ class ForkServer:
         self._stop()
         requests, self._client = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        command = module_command(FORK_SERVER, "import gc; gc.disable()")  # collecting only slows the import of torch
         with requests:
             self._process = subprocess.Popen(
-                [*module_command(FORK_SERVER), str(requests.fileno()), "strict" if self._is_strict else "open"],
+                [*command, str(requests.fileno()), "strict" if self._is_strict else "open"],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,

@@ -20,9 +20,9 @@ def python_command(code: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]
 
 
-def module_command(module: str) -> list[str]:
-    """The command that runs a module as a program. The module's name is one of its words."""
-    return [*python_command("import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"), module]
+def module_command(module: str, first: str = "") -> list[str]:
+    """The command that runs the code `first`, and then a module as a program. The module's name is one of its words."""
+    return [*python_command(f"{first}\nimport runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"), module]
 
 
 def die_with_parent() -> None:

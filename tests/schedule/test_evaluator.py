@@ -83,6 +83,12 @@ def test_a_lost_fork_server_is_not_the_solutions_fault():
         assert evaluator.evaluate(PROBLEM, RIGHT).verdict == "correct"
 
 
+def test_judges_and_workers_collect_garbage(evaluator):
+    top = "import gc\nassert gc.isenabled()\n"
+    record = evaluator.evaluate(top + PROBLEM, top + RIGHT)
+    assert record.verdict == "correct", record.reason
+
+
 def job(name, text, settings=None, problem_text=PROBLEM):
     return Job(Source("p", problem_text), Source(name, text), settings)
 
