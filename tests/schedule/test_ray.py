@@ -181,7 +181,7 @@ def test_one_node_builds_and_another_judges(nodes, tmp_path):
 
 def test_a_solutions_own_failures_stand_and_retries_run_out(nodes, tmp_path):
     imports = "import os, psutil"
-    ray_worker = "psutil.Process().parent().parent()"
+    ray_worker = "next(p for p in psutil.Process().parents() if p.cmdline()[0].startswith('ray::'))"
     flags = nodes.flags(
         tmp_path,
         raises=solution("raise ValueError('no')"),
