@@ -18,12 +18,17 @@ _LONG_FILES = {"test_cases.py", "test_intercept.py", "test_ray.py", "test_run.py
 
 
 def pytest_configure(config):
-    """One cache for the whole session, xdist's workers included, and never the user's own, nor their server."""
+    """Never the user's own cache, nor their server.
+
+    Each of xdist's workers has a cache to itself: runs that share one wait for each other's builds to time on the CPU.
+    """
     for name in ("HARNESS_SERVER", "HARNESS_TOKEN"):
         os.environ.pop(name, None)
     if "HARNESS_CACHE_DIR" not in os.environ:
         config.stash[_cache] = tempfile.TemporaryDirectory(prefix="harness-tests-")
         os.environ["HARNESS_CACHE_DIR"] = config.stash[_cache].name
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        os.environ["HARNESS_CACHE_DIR"] = os.path.join(os.environ["HARNESS_CACHE_DIR"], worker)
 
 
 def pytest_unconfigure(config):
