@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -20,7 +21,7 @@ _LONG_FILES = {"test_cases.py", "test_intercept.py", "test_ray.py", "test_run.py
 def pytest_configure(config):
     """Never the user's own cache, nor their server.
 
-    Each of xdist's workers has a cache to itself: runs that share one wait for each other's builds to time on the CPU.
+    Runs that share a cache wait for each other's builds to time on the CPU. So xdist's workers share only the builds.
     """
     for name in ("HARNESS_SERVER", "HARNESS_TOKEN"):
         os.environ.pop(name, None)
@@ -28,7 +29,12 @@ def pytest_configure(config):
         config.stash[_cache] = tempfile.TemporaryDirectory(prefix="harness-tests-")
         os.environ["HARNESS_CACHE_DIR"] = config.stash[_cache].name
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        os.environ["HARNESS_CACHE_DIR"] = os.path.join(os.environ["HARNESS_CACHE_DIR"], worker)
+        root = Path(os.environ["HARNESS_CACHE_DIR"]).absolute()
+        for folder in (root / "builds", root / worker):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not (link := root / worker / "builds").exists():
+            link.symlink_to(root / "builds")
+        os.environ["HARNESS_CACHE_DIR"] = str(root / worker)
 
 
 def pytest_unconfigure(config):
