@@ -49,19 +49,23 @@ class LeafReader:
         return wrong
 
     def are_near(self, eager: dict[str, Leaf], closeness: Callable[[str], Magnitude | None]) -> bool:
-        """Whether the last call gave all that eager did, each leaf within its `closeness`."""
-        eager = {name: leaf for name, leaf in eager.items() if not name.startswith(BUFFER) or self.is_comparable(name)}
-        outlines = {n: o for n, o in self._worker.outlines().items() if n in eager or not n.startswith(BUFFER)}
-        if outlines != {name: leaf.outline for name, leaf in eager.items()}:
+        """Whether the last call gave all that eager did, each leaf within its `closeness`.
+
+        It takes leaves out of `eager` as it goes, the inputs first, so that their memory serves for the rest.
+        """
+        wanted = {n: leaf.outline for n, leaf in eager.items() if not n.startswith(BUFFER) or self.is_comparable(n)}
+        if wanted != {n: o for n, o in self._worker.outlines().items() if n in wanted or not n.startswith(BUFFER)}:
             return False
-        tensors = {name: leaf.tensor for name, leaf in eager.items() if leaf.tensor is not None and leaf.tensor.numel()}
-        small = {n: outlines[n] for n, t in tensors.items() if n.startswith(BUFFER) and t.nbytes < _SMALL_BYTES}
+        filled = {name: o for name, o in wanted.items() if eager[name].tensor is not None and o.size_bytes}
+        small = {name: o for name, o in filled.items() if name.startswith(BUFFER) and o.size_bytes < _SMALL_BYTES}
         fetched = [
-            (actual, tensors[name].to(actual.device), closeness(name)) for name, actual in self._worker.fetch(small)
+            (actual, tensor.to(actual.device), closeness(name))
+            for name, actual in self._worker.fetch(small)
+            if (tensor := eager.pop(name).tensor) is not None
         ]
         return are_all_near(fetched) and all(
-            is_near(self._worker.pieces(name, outlines[name]), expected_near(eager[name], closeness(name)))
-            for name in tensors
+            is_near(self._worker.pieces(name, filled[name]), expected_near(eager.pop(name), closeness(name)))
+            for name in sorted(filled, key=lambda name: not name.startswith(INPUT))
             if name not in small
         )
 

@@ -92,9 +92,11 @@ class SolutionChecker:
             with during(where), self._scaled(trial):
                 if overrun := self.worker.call(replace(call_for(trial, inputs), guarded_bytes=sizes), inputs).overrun:
                     return replace(where, message=overrun[:200])
-                if estimate and self.is_near(trial, estimate.leaves):
-                    return None
+                eager = estimate.leaves if estimate else None
                 del estimate, inputs
+                if eager is not None and self.is_near(trial, eager):
+                    return None
+                del eager
                 return self.compare(history, answer())
         except Rejected:
             if trial.stress:  # it may be a trial that the reference cannot take either
@@ -102,7 +104,7 @@ class SolutionChecker:
             raise
 
     def is_near(self, trial: Trial, eager: dict[str, Leaf]) -> bool:
-        """Whether the last call is so close to eager's that it passes whatever the true answer is."""
+        """Whether the last call is so close to eager's that it passes whatever the true answer is. Uses `eager` up."""
         traits = self.oracle.models.traits(trial.mode)
         is_first_mode = trial.mode == self.oracle.declared[0].mode or (
             trial.mode != BACKWARD and not traits.knows_its_mode

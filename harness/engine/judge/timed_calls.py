@@ -91,7 +91,7 @@ class TimedCalls:
         checker = self._checker
         checker.timed_checks += 1
         with during(self.where):
-            if checker.is_near(self._history[-1], self._runners[0].leaves):
+            if checker.is_near(self._history[-1], dict(self._runners[0].leaves)):
                 return
             self._release()
             if self._oracle.is_large:
