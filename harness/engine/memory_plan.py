@@ -12,10 +12,8 @@ from harness.system.lock import SLOTS
 
 _TRUTH_DTYPES = (torch.float64, torch.float32, None)  # tried in this order; None is the reference's own
 _RESERVABLE_SHARE = 0.82  # of a card; the rest is for each judge's context, staging buffer and kept answers
-SURVEY_SHARES = (
-    0.2,
-    1.0,
-)  # tried in turn for a reference whose needs are not known yet
+SURVEY_SHARES = (0.2, 1.0)  # tried in turn for a reference whose needs are not known yet
+_COPIES_OF_WEIGHTS = 4  # while the float64 model is made: the reference's, a copy, and that one at twice the width
 _CONTEXT_BYTES = 1 << 30  # of a worker, with its libraries
 _COPIES_OF_A_CALL = 3  # of its inputs and outputs: the solution's, eager's and the answer's
 _COPIES_OF_A_STATE = 12  # that come after the first answer: twins of the model, and snapshots of each
@@ -57,6 +55,10 @@ class Reservation:
     judge: float
     worker: float
     slots: int
+
+    def with_room_for(self, weight_bytes: int, card_bytes: int) -> "Reservation":
+        """For a reference's first run, once its constructor has shown how large its weights are."""
+        return MemoryPlan().reservation(None, card_bytes, self.judge + _COPIES_OF_WEIGHTS * weight_bytes / card_bytes)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 
+import torch
+
 from harness.engine.device import access
 from harness.engine.device.base import Device
 from harness.engine.device.beacon import CardClock, HostClock
@@ -38,7 +40,7 @@ class ProblemContext:
         self._source, self._settings = source, settings.for_reference()
         self.card, self.seed, self.server = card, seed, server
         self.lock = Lock(card, "time")  # shared for checking, exclusive for timing
-        self._slots, self._wanted_slots = Lock(card, "memory").slots(), 0
+        self._slots, self._wanted = Lock(card, "memory").slots(), Reservation(1.0, 1.0, 0)
         self.plan = MemoryPlan()  # what the reference needs by itself; every evaluation starts from it
         self.needs: Needs | None = None  # known once the reference has run
         self.built_modes: dict[str, bool] = {}  # likewise
@@ -152,23 +154,28 @@ class ProblemContext:
 
     def _ask_for(self, reserved: Reservation) -> None:
         """If the reference is yet to be built, the wait is put off until its constructor has run on the host."""
-        self._wanted_slots = reserved.slots if self.card.device == "cuda" else 0
-        if self._wanted_slots <= len(self._slots):
-            self._slots.resize(self._wanted_slots)
+        self._wanted, slots = reserved, reserved.slots if self.card.device == "cuda" else 0
+        if slots <= len(self._slots):
+            self._slots.resize(slots)
         else:
             self._drop_a_large_model()
             with self.lock.released():
-                self._slots.resize(self._wanted_slots if self._oracle else 0)
+                self._slots.resize(slots if self._oracle else 0)
         self.device.limit_memory(reserved.judge)
 
     @contextmanager
-    def _on_host(self) -> Iterator[None]:
+    def _on_host(self, weights: list[torch.Tensor]) -> Iterator[None]:
         with ExitStack() as waiting, self.lock.released():
             try:
                 yield
             finally:
                 waiting.enter_context(watchdog_paused())
-            self._slots.resize(self._wanted_slots)
+            wanted = self._wanted
+            if self.needs is None:  # or a large model would run out, and be built again with the whole card
+                weight_bytes = sum(weight.nbytes for weight in weights if not torch.nn.parameter.is_lazy(weight))
+                wanted = wanted.with_room_for(weight_bytes, self.card.memory_bytes)
+            self._slots.resize(wanted.slots)
+        self.device.limit_memory(wanted.judge)
 
     def _drop_a_large_model(self) -> None:
         if self._oracle and self._oracle.models.parameter_bytes > KEPT_MODEL_BYTES:

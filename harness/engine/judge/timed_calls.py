@@ -113,13 +113,13 @@ class TimedCalls:
 
     def stop_trace(self, rounds: int) -> list[tuple[TracedCall, ...]] | None:
         """Each side's calls, or None if the traces do not account for them all."""
-        own = self._context.device.stop_trace()
-        with during(self.where):
-            theirs = self._checker.worker.ask(calling.StopTrace()).calls
+        own, device = list[TracedCall](), self._context.device
+        with during(self.where):  # reading a trace is slow, so both sides do it at once
+            theirs = self._checker.worker.ask(calling.StopTrace(), (), lambda: own.extend(device.stop_trace())).calls
         count = len(self._runners)
         if (len(theirs), len(own)) != (rounds, rounds * count):
             return None
-        return [theirs, *(own[index::count] for index in range(count))]
+        return [theirs, *(tuple(own[index::count]) for index in range(count))]
 
     def _draw(self, number: int, spin_us: float) -> tuple[Trial, Call, Arguments]:
         seed = derive_seed(self._oracle.seed, self.mode, self.shape, number)

@@ -122,11 +122,12 @@ class WorkerClient:
     def is_past_half_time(self) -> bool:
         return self._running_left_s < self._settings.timeout_s / 2
 
-    def ask(self, request: Request[R], descriptors: Sequence[int] = ()) -> R:
+    def ask(self, request: Request[R], descriptors: Sequence[int] = (), meanwhile: Callable[[], object] = int) -> R:
         look = self._clock.look if self.observations is not None and isinstance(request, calling.MakeCall) else None
         started_ns = time.perf_counter_ns()
         with self._failures():
             self._child.send(request, self._running_left_s, descriptors)
+            meanwhile()
             reply = self._await(request.reply(), look)
         self._request_us = (time.perf_counter_ns() - started_ns) / 1e3
         if isinstance(reply, Fault):

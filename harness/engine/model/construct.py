@@ -12,7 +12,7 @@ from harness.engine.model import modes, weights
 from harness.engine.model.seeds import seed_everything
 from harness.settings import PRECISIONS, Settings
 
-OnHost = Callable[[], AbstractContextManager[object]]
+OnHost = Callable[[list[torch.Tensor]], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def construct(
     """The model on its device. Unless `plain`, its norm layers start from random values.
 
     `first_inputs` is told whether the model is lazy. If it returns inputs, one call in eval mode is made on them.
-    `on_host` encloses the constructor, which may take seconds and needs no card.
+    `on_host` encloses the constructor, which may take seconds and needs no card. Its list receives the weights.
     """
     seed_everything(seed)
     with torch.no_grad(), ExitStack() as stack:
         drawn = {} if plain else stack.enter_context(weights.varied_norms(seed))
-        with on_host(), weights.registrations(presets or {}) as registered:
+        with weights.registrations(presets or {}) as registered, on_host(registered):
             model = factory(*arguments)
         if not isinstance(model, nn.Module):
             raise TypeError(f"{type(model).__name__} must derive from torch.nn.Module")

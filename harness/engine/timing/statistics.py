@@ -73,7 +73,7 @@ def _around(value: float, half_log_width: float) -> Speedup:
 class StoppingRule:
     budget_s: float
     tight: float = 0.003
-    fewest_to_be_tight: int = 32
+    fewest_to_be_tight: int = 16
     most: int = 4096
 
     def is_done(self, baseline_us: Sequence[float], solution_us: Sequence[float], clock: str, elapsed_s: float) -> bool:

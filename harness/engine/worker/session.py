@@ -270,7 +270,7 @@ class Session:
             self._channel.receive([Proceed])
 
     @contextmanager
-    def _on_host(self) -> Iterator[None]:
+    def _on_host(self, _weights: list[torch.Tensor]) -> Iterator[None]:
         self._channel.send(OnHostAlone(True))
         yield
         self._channel.send(OnHostAlone(False))
