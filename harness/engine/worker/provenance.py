@@ -140,8 +140,9 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 def _as_computed(tensor: torch.Tensor) -> set[tuple[int, int]]:
     """What a copy of it would have in common with it, in any layout. Constants are no evidence of a copy."""
     integers = bits(tensor.detach().resolve_conj().resolve_neg())
-    total = sum(int(piece.sum()) for (piece,) in chunks(integers))
-    return {(tensor.nbytes, total)} if tensor.numel() == 1 or int(integers.amin()) != int(integers.amax()) else set()
+    parts = [integers.amin().long(), integers.amax().long(), *(piece.sum() for (piece,) in chunks(integers))]
+    least, most, *sums = torch.stack(parts).tolist()  # read once: on a shared card, each wait gives the card away
+    return {(tensor.nbytes, sum(sums))} if tensor.numel() == 1 or least != most else set()
 
 
 def _sums(tensor: torch.Tensor) -> Sums:
@@ -150,4 +151,5 @@ def _sums(tensor: torch.Tensor) -> Sums:
     raw = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
     raw = raw.clone() if raw.storage_offset() % 8 else raw
     words, tail = raw[: len(raw) // 8 * 8].view(torch.int64), raw[len(raw) // 8 * 8 :]
-    return hash((int(words.sum()), *tail.tolist())), int(words[::3].sum() + 3 * words[: len(words) // 2].sum())
+    total, ordered = torch.stack([words.sum(), words[::3].sum() + 3 * words[: len(words) // 2].sum()]).tolist()
+    return hash((total, *tail.tolist())), ordered
