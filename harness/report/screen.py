@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -14,7 +14,9 @@ from rich.text import Text
 from harness.record import Verdict
 from harness.report.wording import one_line, printable
 
+GAP = 2  # between a table's columns
 _PIPE_COLUMNS = 200
+Titled = tuple[str, list[Text]]
 
 
 class Screen:
@@ -65,6 +67,19 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], *, left:
     for row in rows:
         result.add_row(*(Text(one_line(cell)) if isinstance(cell, str) else cell for cell in row))
     return result
+
+
+def blocks(columns: Iterable[Titled], room: int) -> Iterator[list[Titled]]:
+    """Splits a table's columns into runs that each fit in `room`."""
+    block, left = list[Titled](), room
+    for title, cells in columns:
+        width = GAP + max([len(title), *(len(line) for cell in cells for line in cell.plain.split("\n"))])
+        if block and width > left:
+            yield block
+            block, left = [], room
+        block.append((title, cells))
+        left -= width
+    yield block
 
 
 def coloured(verdict: Verdict) -> Text:

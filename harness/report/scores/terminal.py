@@ -1,7 +1,7 @@
 """The score table in a terminal, and each run's breakdown below it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -10,7 +10,7 @@ from harness.record import KernelBenchVerdict
 from harness.report import wording
 from harness.report.scores.formats import DASH, caption, figure, labels_of
 from harness.report.scores.rows import Column, Row, columns_of
-from harness.report.screen import Screen, coloured, table
+from harness.report.screen import GAP, Screen, blocks, coloured, table
 from harness.results.breakdown import Breakdown
 from harness.results.entrants import Entrant
 from harness.results.intervals import Estimate
@@ -19,16 +19,17 @@ from harness.results.kernelbench.recorded import EVAL_RESULTS
 from harness.results.scorecard import Rules, scorecard
 
 _KINDS = ("now_rejected", "now_accepted", "now_fragile")
-_GAP, _LABEL_COLUMNS = 2, 32
+_LABEL_COLUMNS = 32
 
 
 def show_table(screen: Screen, rows: Sequence[Row], remarks: Sequence[str]) -> None:
     """Each interval stands under its figure. Columns that do not fit go on in another block, under the same labels."""
     labels = labels_of(rows)
     cells = {column.title: [_cell(column, one) for one in column.cells] for column in columns_of(rows)}
-    taken = sum(min(_LABEL_COLUMNS, max(map(cell_len, [title, *own]))) + _GAP for title, own in labels.items())
-    for titles in _blocks(cells, screen.console.width + _GAP - taken):
-        lines = zip(*labels.values(), *(cells[title] for title in titles), strict=True)
+    taken = sum(min(_LABEL_COLUMNS, max(map(cell_len, [title, *own]))) + GAP for title, own in labels.items())
+    for block in blocks(cells.items(), screen.console.width + GAP - taken):
+        titles, columns = zip(*block, strict=True)
+        lines = zip(*labels.values(), *columns, strict=True)
         drawn = table([*labels, *titles], lines, left=range(len(labels) - 1))
         for column in drawn.columns[: len(labels) - 1]:
             column.no_wrap = False
@@ -42,18 +43,6 @@ def show_table(screen: Screen, rows: Sequence[Row], remarks: Sequence[str]) -> N
 def _cell(column: Column, estimate: Estimate | None) -> Text:
     value, ends = figure(column, estimate)
     return Text.assemble(value, (f"\n{'-'.join(ends)}", "dim") if ends else "")
-
-
-def _blocks(cells: dict[str, list[Text]], room: int) -> Iterator[list[str]]:
-    titles, left = list[str](), room
-    for title, own in cells.items():
-        width = _GAP + max(len(title), *(len(line) for cell in own for line in cell.plain.split("\n")))
-        if titles and width > left:
-            yield titles
-            titles, left = [], room
-        titles.append(title)
-        left -= width
-    yield titles
 
 
 def show_breakdown(screen: Screen, score: Breakdown, entrant: Entrant, ps: Sequence[float], *, alone: bool) -> None:

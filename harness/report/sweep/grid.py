@@ -7,7 +7,7 @@ from rich.text import Text
 
 from harness.record import Record, Verdict
 from harness.report import wording
-from harness.report.screen import Screen, coloured, table
+from harness.report.screen import GAP, Screen, blocks, coloured, table
 from harness.results.ranking import ranked_speedups, score
 from harness.results.sweep import Sizes, Sweep, common_settings
 
@@ -47,18 +47,10 @@ def _grid(screen: Screen, sweep: Sweep, precision: str | None) -> None:
     cells = {name: [sweep.cell(name, sizes, precision) for sizes in sweep.shapes] for name in sweep.solutions}
     labels = [(listed(sizes), _inputs(row)) for sizes, *row in zip(sweep.shapes, *cells.values(), strict=True)]
     room = screen.console.width - sum(
-        max(map(len, column)) + 2 for column in zip(*labels, ("sizes", "inputs"), strict=True)
+        max(map(len, column)) + GAP for column in zip(*labels, ("sizes", "inputs"), strict=True)
     )
-    pages: list[list[tuple[str, list[Text]]]] = [[]]
-    used = 0
-    for name, records in cells.items():
-        title, column = wording.one_line(name, _NAME_COLUMNS), list(map(_cell, records))
-        width = max(len(title), *map(len, column)) + 2
-        if pages[-1] and used + width > room:
-            pages, used = [*pages, []], 0
-        pages[-1].append((title, column))
-        used += width
-    for page in pages:
+    titled = [(wording.one_line(name, _NAME_COLUMNS), list(map(_cell, records))) for name, records in cells.items()]
+    for page in blocks(titled, room):
         titles, columns = zip(*page, strict=True)
         rows = ((*label, *row) for label, *row in zip(labels, *columns, strict=True))
         screen.draw(table(("sizes", "inputs", *titles), rows, left=(1, 0, *range(2, 2 + len(page)))))
