@@ -38,6 +38,7 @@ def rates_of(card: Card) -> Rates:
     path = cache_file(card)
     with contextlib.suppress(OSError, ValueError):
         return from_plain(Rates, json.loads(path.read_text()))
+    torch.cuda.empty_cache()  # or the workspace of cuBLAS lands in a cached block of any size, and keeps it for good
     side = 8192
     matrices = torch.randn(4, side, side, dtype=torch.float16, device="cuda")
     rates = Rates(
