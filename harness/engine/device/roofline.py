@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from time import sleep
 
 import torch
 
@@ -14,6 +15,8 @@ from harness.errors import HarnessError
 from harness.plain import from_plain, to_plain
 from harness.system.cards import Card
 from harness.system.paths import cache_dir, slug, write_atomically
+
+_PAUSES_S = (0.0, 0.1, 0.1, 0.1)  # before each burst of copies
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,22 @@ def rates_of(card: Card) -> Rates:
     side = 8192
     matrices = torch.randn(4, side, side, dtype=torch.float16, device="cuda")
     rates = Rates(
-        matrices.nbytes / _best_us(lambda: matrices[2:].copy_(matrices[:2])),
+        matrices.nbytes / _undisturbed_us(lambda: matrices[2:].copy_(matrices[:2])),
         2 * side**3 / _best_us(lambda: torch.mm(matrices[0], matrices[1], out=matrices[2])),
         torch.cuda.get_device_properties(0).L2_cache_size,
     )
     with contextlib.suppress(HarnessError, OSError):  # a confined judge may not write there
         write_atomically(path, json.dumps(to_plain(rates)))
     return rates
+
+
+def _undisturbed_us(work: Callable[[], object]) -> float:
+    """The best of several bursts. Just after gigabytes were freed, an H200 copied a tenth more slowly."""
+    times_us = []
+    for pause_s in _PAUSES_S:
+        sleep(pause_s)
+        times_us.append(_best_us(work))
+    return min(times_us)
 
 
 def _best_us(work: Callable[[], object]) -> float:
