@@ -39,7 +39,8 @@ def test_delays_that_are_commoner_on_one_side_do_not_move_a_speedup():
 def test_sampling_stops_when_tight_or_out_of_time():
     rule, steady, noisy = StoppingRule(budget_s=1), [100.0] * 32, [100.0 + i for i in range(32)]
     assert rule.is_done(steady, steady, "cupti", 0) and rule.is_done(noisy, noisy, "cupti", 1)
-    assert not rule.is_done(noisy, steady, "cupti", 0.9) and not rule.is_done(steady[:8], steady[:8], "cupti", 0)
+    assert not rule.is_done(noisy, steady, "cupti", 0.9) and not rule.is_done(steady[:15], steady[:15], "cupti", 0)
+    assert rule.is_done(steady[:16], steady[:16], "cupti", 0)
 
 
 @pytest.mark.parametrize(("gap_us", "time_us"), [(-4, 16), (0.5, 20.5), (1.1, 21), (3.5, 21), (40, 60)])
