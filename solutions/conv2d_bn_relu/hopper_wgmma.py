@@ -1,4 +1,4 @@
-"""relu(norm(conv(x))) on a Hopper card, with x streamed through a sliding window in shared memory. Forward only.
+"""relu(norm(conv(x))) on a Hopper card, with x streamed through a ring in shared memory. Forward only.
 
 The CUDA is in the folder of this name, and docs/fast-kernel.md explains the design.
 """
@@ -13,7 +13,7 @@ CPP_SOURCE = r"""
 #include <pybind11/pybind11.h>
 
 size_t scratch_bytes();
-int widest_image();
+bool fits(int height, int width);
 void forward(uintptr_t x, uintptr_t filters, uintptr_t gamma, uintptr_t beta, uintptr_t running_mean,
              uintptr_t running_var, uintptr_t out, uintptr_t batches_tracked, uintptr_t scratch, int batch, int height,
              int width, bool training, float momentum, float eps, int processors, uintptr_t stream);
@@ -24,7 +24,7 @@ extension = load_inline(
     cpp_sources=CPP_SOURCE,
     cuda_sources='#include "forward.cuh"',
     extra_include_paths=[str(Path(__file__).parent / "hopper_wgmma")],
-    functions=["scratch_bytes", "widest_image", "forward"],
+    functions=["scratch_bytes", "fits", "forward"],
     extra_cuda_cflags=["-O3", "-gencode=arch=compute_90a,code=sm_90a"],
     no_implicit_headers=True,
     with_pytorch_error_handling=False,
@@ -32,7 +32,7 @@ extension = load_inline(
 
 
 class ModelNew(nn.Module):
-    """PyTorch takes what the kernel is not written for: other cards, other channel counts and very wide images."""
+    """PyTorch takes what the kernel is not written for: other cards, other channel counts and very large images."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -44,11 +44,13 @@ class ModelNew(nn.Module):
         if not (x.is_cuda and x.device == filters.device and x.dtype == filters.dtype == torch.float32):
             raise ValueError("the input and the module must be float32 and on the same GPU")
         card = torch.cuda.get_device_properties(x.device)
-        fits = x.dim() == 4 and x.shape[1] == len(filters) == 64 and x.shape[3] <= extension.widest_image()
+        fits = x.dim() == 4 and x.shape[1] == len(filters) == 64 and extension.fits(*x.shape[2:])
         if not (card.major == 9 and fits and 64 < x.numel() < 2**31):
             return torch.relu(norm(self.conv(x)))
 
         x, filters = x.contiguous(), filters.contiguous()
+        if x.data_ptr() % 16:  # a tensor map needs that alignment
+            x = x.clone()
         out, scratch = torch.empty_like(x), x.new_empty(extension.scratch_bytes(), dtype=torch.uint8)
         state = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
         with torch.cuda.device(x.device):

@@ -11,6 +11,7 @@ from texts import ROOT
 
 FILES = ["problems/conv2d_bn_relu.py", "solutions/conv2d_bn_relu/hopper_wgmma.py"]
 SHAPES = [(1, 1, 2), (2, 3, 1), (1, 7, 7), (3, 57, 61), (5, 2, 127), (70, 13, 9), (2, 31, 150), (1, 5, 256)]
+SHAPES += [(5, 131, 1), (300, 9, 13), (3, 33, 190), (3, 33, 191), (40, 7, 63), (150, 9, 7), (33, 61, 62), (31, 55, 65)]
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("file", FILES)]
 load = functools.cache(lambda file: runpy.run_path(str(ROOT / file)))
@@ -47,3 +48,13 @@ def test_inputs_beyond_fp16(file, scale):
 
 def test_cumulative_average_of_a_strided_input(file):
     assert_agrees(file, torch.randn(3, 20, 21, 64, device="cuda").permute(0, 3, 1, 2), momentum=None)
+
+
+def test_an_input_off_a_16_byte_boundary(file):
+    assert_agrees(file, torch.randn(1 + 3 * 64 * 20 * 21, device="cuda")[1:].view(3, 64, 20, 21))
+
+
+def test_images_of_very_different_scales(file):
+    x = torch.randn(60, 64, 30, 41, device="cuda")
+    x[::7] *= 1e5
+    assert_agrees(file, x)

@@ -7,35 +7,39 @@
 #include <cstdint>
 
 constexpr int kChannels = 64, kTaps = 9;
-constexpr int kGroups = kChannels / 8;  // 16-byte words of fp16 for one position
+constexpr int kSteps = kTaps * kChannels / 16;  // of wgmma, for one tile
+constexpr int kTile = 64;                       // positions
+
+// A warp works on every fourth channel, since those planes have the same alignment at any size.
+__device__ int channel_of(int warp, int row) { return 4 * row + warp; }
 
 struct Scratch {
-  uint4 filters[kTaps * kGroups][kChannels];  // [8 inputs of a tap][output]: wgmma's unswizzled core matrices
-  double2 totals[kChannels];                  // of the convolution's results, and of their squares
-  float unscale[kChannels];                   // the inverse of each filter's scale
+  uint4 filters[4][kSteps][32];  // [warp][step][lane]: wgmma's A fragments
+  // Of the convolution's results and of their squares, as [copy][warp][row]. Atomics on one copy would queue.
+  double2 totals[4][4][16];
+  float unscale[kChannels];  // the inverse of each filter's scale
 };
 
-// All images lie on one line of positions, with a zero after each row and a row of zeros after each image. A tap is
-// then a constant offset, and tiles are full whatever the height and width.
+// All images lie on one line of positions. Each row is followed by a zero, and each image by a row of zeros and as
+// many more as fill its last tile. A tap is then a constant offset.
 struct Call {
   const float *x, *filters, *gamma, *beta;
   float *running_mean, *running_var, *out;
   long long* batches_tracked;
   Scratch* scratch;
   int batch, height, width;
-  float momentum, eps;  // a negative momentum asks for the cumulative average
+  float momentum, eps;     // a negative momentum asks for the cumulative average
+  unsigned inverse_pitch;  // 2^32 / pitch, rounded up
 
   __host__ __device__ int pitch() const { return width + 1; }
   __host__ __device__ int plane() const { return height * width; }
-  __host__ __device__ int positions() const { return batch * (height + 1) * pitch(); }
+  __host__ __device__ int tiles_per_image() const { return ((height + 1) * pitch() + kTile - 1) / kTile; }
   __host__ __device__ int reach() const { return pitch() + 1; }  // of the taps, to either side
+  __host__ __device__ int reach_in_tiles() const { return (reach() + kTile - 1) / kTile; }
 
-  // Where channel 0 of a position is in the tensor, or -1 for padding.
-  __device__ int offset(int position) const {
-    const unsigned line = unsigned(position) / pitch(), image = line / (height + 1);
-    const int column = position - line * pitch(), row = line - image * (height + 1);
-    const bool inside = position >= 0 && column < width && row < height && image < batch;
-    return inside ? int(image) * kChannels * plane() + row * width + column : -1;
+  // How many pixels of an image lie before this position in it. A position is padding if the next has no more.
+  __device__ int pixels_before(int position) const {
+    return min(position - int(__umulhi(position, inverse_pitch)), plane());
   }
 };
 
@@ -53,7 +57,3 @@ __device__ uint32_t pack_half2(float low, float high) {
 __device__ float warp_peak(float magnitude) {
   return __int_as_float(__reduce_max_sync(~0u, __float_as_int(magnitude)));
 }
-
-// The next launch may start, and fetch x, while this one runs.
-__device__ void let_the_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ void wait_for_the_last_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
