@@ -12,11 +12,12 @@ from harness.results.store import Store
 from texts import ROOT, lay_out, problem, run_eval, solution
 
 SPEND = "import time\ntime.spend_us({})\nreturn x.relu()"
+COUNTER = "import itertools\ncalls = itertools.count()"
 SOLUTIONS = {
     "by_mode": "100 if self.training else 400",
     "by_shape": "200 if len(x) == 64 else 1600",
-    "with_outliers": "9000 if random.random() < 0.1 else 200",
-    "unsteady": "200 * 4 ** random.random()",
+    "with_outliers": "9000 if next(calls) % 10 == 0 else 200",
+    "unsteady": "200 * 4 ** (next(calls) * 7 % 16 / 16)",
 }
 
 
@@ -24,7 +25,7 @@ SOLUTIONS = {
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripted")
     text = problem(SPEND.format(800), "torch.randn(popcorn_pri.jitter_int(64))")
-    flags = lay_out(folder, text, **{n: solution(SPEND.format(us), "import random") for n, us in SOLUTIONS.items()})
+    flags = lay_out(folder, text, **{n: solution(SPEND.format(us), COUNTER) for n, us in SOLUTIONS.items()})
     scripted = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "scripted_clock")}
     assert run_eval(*flags, "--device", "cpu", "--time-budget", 0.01, "--strict", env=scripted).returncode == 0
     with (folder / "results" / "results.csv").open(encoding="utf-8-sig") as file:
