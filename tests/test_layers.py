@@ -75,10 +75,11 @@ def test_only_the_engine_and_the_builds_import_torch():
     assert users == {"engine", "build", "popcorn_pri"}
 
 
-def test_the_callers_process_stays_free_of_torch():
+def test_importing_the_callers_modules_loads_no_slow_library():
     upper = [module for module in IMPORTS if package(module) not in ("engine", "build", "popcorn_pri")]
-    code = f"import sys, {', '.join(m for m in upper if '.ray' not in m)}; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+    code = f"import sys, {', '.join(m for m in upper if '.ray' not in m)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert not {"torch", "pandas", "matplotlib"} & set(loaded)
 
 
 @pytest.mark.parametrize(

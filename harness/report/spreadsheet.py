@@ -20,12 +20,12 @@ _TIMES = ("time_us", "eager_us", "compile_us", "floor_us", "wall_us", "eager_wal
 
 
 def header() -> str:
-    return line_of(_row(Record(problem="", solution="", verdict=Verdict.CORRECT)))
+    return _csv_line(_row(Record(problem="", solution="", verdict=Verdict.CORRECT)))
 
 
 def line(record: Record, others: Sequence[Record] = ()) -> str:
     """A record's row. `others` are its solution's records under other settings."""
-    return line_of(_row(replace(record, notes=(*record.notes, *_other_failures(record, others)))).values())
+    return _csv_line(_row(replace(record, notes=(*record.notes, *_other_failures(record, others)))).values())
 
 
 def render(records: Iterable[Record]) -> str:
@@ -33,10 +33,9 @@ def render(records: Iterable[Record]) -> str:
     return header() + "".join(map(line, records))
 
 
-def line_of(cells: Iterable[Cell]) -> str:
-    """One line of a CSV, in which no cell is a formula."""
+def _csv_line(cells: Iterable[Cell]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(map(_written, cells))
+    csv.writer(text, lineterminator="\n").writerow(map(cell_text, cells))
     return text.getvalue()
 
 
@@ -106,7 +105,8 @@ def _interval(name: str, speedup: Speedup | None) -> dict[str, Cell]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
-def _written(cell: Cell) -> str:
+def cell_text(cell: Cell) -> str:
+    """A number to five digits, or text on one line that a spreadsheet will not run as a formula."""
     if isinstance(cell, float):
         return repr(float(f"{cell:.5g}"))
     if not isinstance(cell, str):

@@ -213,3 +213,22 @@ def test_eighty_columns_lose_no_figure(score, monkeypatch):
 def test_a_wrong_call_says_why(arguments, message, capsys):
     three_runs()
     assert main(["score", *arguments]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["007", "1e3", "nan", "NA", "-", "caf\udce9"])
+def test_a_name_that_looks_like_a_number_or_cannot_be_decoded_stays_a_name(score, name):
+    stored(name := f"./{name}", record())
+    stored("1.50", record())
+    shown = one_line(name[2:])
+    assert [row["results"].lstrip("'") for row in table(score, name, "1.50")] == [shown, "1.50"]
+    tokens = MarkdownIt("commonmark").enable("table").parse(score(name, "1.50", "--format", "markdown"))
+    assert {shown, "1.50"} <= {piece.content for token in tokens for piece in token.children or ()}
+
+
+def test_latex_needs_no_package_and_rules_off_each_level(score):
+    lines = score(*three_runs(), "--format", "latex").splitlines()[1:]
+    assert [line.split(" & ")[0] for line in lines] == [
+        r"\begin{tabular}{lll" + "r" * 13 + "}",
+        *(r"\hline", "results", r"\hline", "A", "B", "C", r"\hline", "A", "B", "C", r"\hline"),
+        r"\end{tabular}",
+    ]

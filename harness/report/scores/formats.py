@@ -2,107 +2,56 @@
 
 import re
 from collections.abc import Callable, Sequence
-from itertools import groupby
 
-from harness.report import markdown, spreadsheet, wording
-from harness.report.scores.rows import ALL_SOLUTIONS, Column, Row, columns_of, level_of
-from harness.results.intervals import Estimate
+from harness.report import markdown, spreadsheet
+from harness.report.scores import table
+from harness.report.scores.rows import Row
 
-DASH = "-"
-LEGEND = "Each figure has its 95% interval over the problems. A dash was not measured."
+# pandas' own escape leaves `|<>`, which LaTeX prints as other signs, and `[*`, which the `\\` before a row would take.
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}  # `\\` would take these two
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 )
-
-
-def labels_of(rows: Sequence[Row]) -> dict[str, list[str]]:
-    """The columns that say what each row is, by their titles. One that would tell no rows apart is left out."""
-    results = [wording.one_line(row.results) for row in rows]
-    runs = [ALL_SOLUTIONS if row.run is None else wording.one_line(row.run) for row in rows]
-    labels = {"results": results, "run": runs}
-    if len(set(results)) == 1 or results == runs:
-        del labels["results"]
-    elif len(set(runs)) == 1:
-        del labels["run"]
-    if any(row.level is not None for row in rows):
-        labels["level"] = [level_of(row) or DASH for row in rows]
-    if len({row.venue for row in rows}) > 1:
-        labels["measured on"] = [row.venue for row in rows]
-    return labels | {"problems": [str(row.figures.problems or DASH) for row in rows]}
-
-
-def figure(column: Column, estimate: Estimate | None) -> tuple[str, tuple[str, ...]]:
-    """The value as text, and the ends of its interval, if it has one."""
-    if estimate is None:
-        return DASH, ()
-    ends = [end for end in (estimate.low, estimate.high) if end is not None]
-    if column.is_rate:
-        return f"{estimate.value:.3f}", tuple(f"{end:.2f}" for end in ends)
-    return wording.ratio(estimate.value), tuple(map(wording.significant, ends))
-
-
-def caption(rows: Sequence[Row], remarks: Sequence[str]) -> str:
-    venues = {row.venue for row in rows}
-    return " ".join([*([f"Measured on {venues.pop()}."] if len(venues) == 1 else []), LEGEND, *remarks])
+_HLINES = [{"selector": rule, "props": ":hline;"} for rule in ("toprule", "midrule", "bottomrule")]  # not booktabs
 
 
 def as_markdown(rows: Sequence[Row], remarks: Sequence[str]) -> str:
-    def cell(column: Column, estimate: Estimate | None) -> str:
-        value, ends = figure(column, estimate)
-        return f"{value} ({', '.join(ends)})" if ends else value
-
-    columns = [
-        *((title, _rule(title, "---", "--:"), *map(markdown.escaped, own)) for title, own in labels_of(rows).items()),
-        *((column.title, "--:", *(cell(column, one) for one in column.cells)) for column in columns_of(rows)),
-    ]
-    lines = [f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)]
-    return "\n".join([*lines, "", markdown.escaped(caption(rows, remarks)), ""])
+    labels = table.labels(rows).map(markdown.escaped)
+    cells = labels.join(table.figures(rows, lambda value, ends: f"{value} ({', '.join(ends)})" if ends else value))
+    text = cells.to_markdown(index=False, disable_numparse=True, colalign=_alignments(cells.columns))
+    return f"{text}\n\n{markdown.escaped(table.caption(rows, remarks))}\n"
 
 
 def as_latex(rows: Sequence[Row], remarks: Sequence[str]) -> str:
-    """A `tabular` that needs no package, to be `\\input` into a table of one's own."""
+    """A `tabular` that needs no package, to be `\\input` into a table of one's own. A rule separates the levels."""
 
-    def cell(column: Column, estimate: Estimate | None) -> str:
-        value, ends = figure(column, estimate)
-        value = "--" if estimate is None else value.replace("x", r"$\times$")
+    def cell(value: str, ends: tuple[str, ...]) -> str:
+        value = value.replace("x", r"$\times$")
         return rf"{value} {{\scriptsize({', '.join(ends)})}}" if ends else value
 
-    def title(column: Column) -> str:
-        return re.sub(r"^fast_(.*)", r"fast$_{\1}$", column.title)
-
-    labels, figures = labels_of(rows), columns_of(rows)
-    columns = [
-        *((name, *("--" if text == DASH else text.translate(_LATEX) for text in own)) for name, own in labels.items()),
-        *((title(column), *(cell(column, one) for one in column.cells)) for column in figures),
-    ]
-    heading, *body = (" & ".join(line) + r" \\" for line in zip(*columns, strict=True))
-    alignment = "".join(_rule(name, "l", "r") for name in labels) + "r" * len(figures)
-    lines = [f"% {caption(rows, remarks)}", rf"\begin{{tabular}}{{{alignment}}}", r"\hline", heading, r"\hline"]
-    for _, level in groupby(zip(rows, body, strict=True), lambda pair: level_of(pair[0])):
-        lines += [*(line for _, line in level), r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    labels = table.labels(rows).map(lambda text: text.translate(_LATEX))
+    cells = labels.join(table.figures(rows, cell)).replace(table.DASH, "--")
+    if "level" in cells:
+        starts_level = ~cells["level"].duplicated() & (cells.index > 0)
+        cells.loc[starts_level, cells.columns[0]] = "\\hline\n" + cells.iloc[:, 0]
+    styler = cells.rename(columns=lambda title: re.sub(r"^fast_(.*)", r"fast$_{\1}$", title)).style.hide()
+    column_format = "".join(side[0] for side in _alignments(cells.columns))
+    text = styler.set_table_styles(_HLINES).to_latex(column_format=column_format, hrules=False)
+    return f"% {table.caption(rows, remarks)}\n{text}"
 
 
 def as_csv(rows: Sequence[Row], remarks: Sequence[str]) -> str:
-    """The same columns whatever the rows are. A figure that was not measured is empty, so that a column is numbers."""
-    columns = columns_of(rows)
-    names = (column.name + end for column in columns for end in ("", "_low", "_high"))
-    lines = [
-        spreadsheet.line_of(("results", "run", "level", "variant", "measured_on", "problems", "solutions", *names))
-    ]
-    for number, row in enumerate(rows):
-        run, card = ALL_SOLUTIONS if row.run is None else row.run, row.figures
-        estimates = (column.cells[number] for column in columns)
-        figures = (part for one in estimates for part in ((one.value, one.low, one.high) if one else (None,) * 3))
-        labels = (row.results, run, row.level, row.variant, row.venue, card.problems or None, card.solutions)
-        lines.append(spreadsheet.line_of((*labels, *figures)))
-    return "".join(lines)
+    """A figure that was not measured is empty, so that its column holds numbers only."""
+    cells = table.numbers(rows)
+    names = cells.select_dtypes(exclude="number").columns
+    cells[names] = cells[names].map(spreadsheet.cell_text)
+    return cells.to_csv(index=False, float_format=spreadsheet.cell_text, lineterminator="\n")
 
 
-def _rule(title: str, for_words: str, for_numbers: str) -> str:
-    return for_numbers if title == "problems" else for_words
+def _alignments(titles: Sequence[str]) -> list[str]:
+    first_number = list(titles).index("problems")
+    return ["left"] * first_number + ["right"] * (len(titles) - first_number)
 
 
 FORMATS: dict[str, Callable[[Sequence[Row], Sequence[str]], str]] = {

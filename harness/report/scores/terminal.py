@@ -8,12 +8,11 @@ from rich.text import Text
 
 from harness.record import KernelBenchVerdict
 from harness.report import wording
-from harness.report.scores.formats import DASH, caption, figure, labels_of
-from harness.report.scores.rows import Column, Row, columns_of
+from harness.report.scores.rows import Row
+from harness.report.scores.table import DASH, caption, figures, labels
 from harness.report.screen import GAP, Screen, blocks, coloured, table
 from harness.results.breakdown import Breakdown
 from harness.results.entrants import Entrant
-from harness.results.intervals import Estimate
 from harness.results.kernelbench.changes import Change, Comparison
 from harness.results.kernelbench.recorded import EVAL_RESULTS
 from harness.results.scorecard import Rules, scorecard
@@ -24,14 +23,15 @@ _LABEL_COLUMNS = 32
 
 def show_table(screen: Screen, rows: Sequence[Row], remarks: Sequence[str]) -> None:
     """Each interval stands under its figure. Columns that do not fit go on in another block, under the same labels."""
-    labels = labels_of(rows)
-    cells = {column.title: [_cell(column, one) for one in column.cells] for column in columns_of(rows)}
-    taken = sum(min(_LABEL_COLUMNS, max(map(cell_len, [title, *own]))) + GAP for title, own in labels.items())
-    for block in blocks(cells.items(), screen.console.width + GAP - taken):
+    names = labels(rows).to_dict("list")
+    cells = figures(rows, lambda value, ends: f"{value}\n{'-'.join(ends)}".strip())
+    styled = [(title, list(map(_with_dim_interval, column))) for title, column in cells.items()]
+    taken = sum(min(_LABEL_COLUMNS, max(map(cell_len, [title, *own]))) + GAP for title, own in names.items())
+    for block in blocks(styled, screen.console.width + GAP - taken):
         titles, columns = zip(*block, strict=True)
-        lines = zip(*labels.values(), *columns, strict=True)
-        drawn = table([*labels, *titles], lines, left=range(len(labels) - 1))
-        for column in drawn.columns[: len(labels) - 1]:
+        lines = zip(*names.values(), *columns, strict=True)
+        drawn = table([*names, *titles], lines, left=range(len(names) - 1))
+        for column in drawn.columns[: len(names) - 1]:
             column.no_wrap = False
         screen.draw(drawn)
         screen.say()
@@ -40,9 +40,10 @@ def show_table(screen: Screen, rows: Sequence[Row], remarks: Sequence[str]) -> N
         screen.say(remark, "yellow")
 
 
-def _cell(column: Column, estimate: Estimate | None) -> Text:
-    value, ends = figure(column, estimate)
-    return Text.assemble(value, (f"\n{'-'.join(ends)}", "dim") if ends else "")
+def _with_dim_interval(cell: str) -> Text:
+    text = Text(cell)
+    text.highlight_regex(r"\n.*", "dim")
+    return text
 
 
 def show_breakdown(screen: Screen, score: Breakdown, entrant: Entrant, ps: Sequence[float], *, alone: bool) -> None:
