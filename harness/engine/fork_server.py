@@ -15,6 +15,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -124,27 +125,29 @@ class _Server:
             os.close(descriptor)
 
     def _fork(self, request: StartJudge | StartWorker, problem: str, status: int, *inherited: int) -> None:
-        sandbox = self._sandbox(request, problem)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._askers[ours] = problem
-        with warnings.catch_warnings():  # the only other threads are numpy's idle pool
-            warnings.simplefilter("ignore")
-            pid = os.fork()
-        if pid == 0:
-            os.close(status)
-            self._become(request, sandbox, theirs, *inherited)
+        with self._sandbox(request, problem) as sandbox:
+            with warnings.catch_warnings():  # the only other threads are numpy's idle pool
+                warnings.simplefilter("ignore")
+                pid = os.fork()
+            if pid == 0:
+                os.close(status)
+                self._become(request, sandbox, theirs, *inherited)
         theirs.close()
         self._children[pid] = _Child(socket.socket(fileno=os.dup(status)), sandbox)
         with contextlib.suppress(OSError):
             self._children[pid].status.send(str(pid).encode())
 
-    def _sandbox(self, request: StartJudge | StartWorker, problem: str) -> Sandbox:
+    @contextlib.contextmanager
+    def _sandbox(self, request: StartJudge | StartWorker, problem: str) -> Iterator[Sandbox]:
         solution = request.solution if isinstance(request, StartWorker) else None
         level = "strict" if self._is_strict else request.sandbox if isinstance(request, StartWorker) else "off"
         if level == "off":
-            return Sandbox()
-        caches = own_caches.folder(problem, solution, fresh=isinstance(request, StartWorker) and request.fresh)
-        return Sandbox(level, os.path.realpath(tempfile.mkdtemp(prefix="kernel-harness-")) + "/own", str(caches))
+            yield Sandbox()
+            return
+        with own_caches.in_use(problem, solution, fresh=isinstance(request, StartWorker) and request.fresh) as caches:
+            yield Sandbox(level, os.path.realpath(tempfile.mkdtemp(prefix="kernel-harness-")) + "/own", str(caches))
 
     def _become(
         self,

@@ -1,46 +1,28 @@
-"""Every labelled case gets its verdict."""
+"""Every labelled case gets its verdict. One runs alone with `-k <problem>-<solution>`."""
 
-import csv
+from functools import cache
 
 import pytest
 
-from harness import Evaluator, Settings, Verdict
-from harness.sources.discover import find_jobs
+from harness import Evaluator, Verdict
 
-from texts import ROOT
-
-CASES = ROOT / "tests" / "cases"
-SETS = (CASES, CASES / "modern")
-LABELS = [label for folder in SETS for label in csv.DictReader((folder / "expected.csv").read_text().splitlines())]
+from labelled import LABELLED, parameters
 
 
 @pytest.fixture(scope="module")
-def records():
-    jobs = [job for folder in SETS for job in find_jobs(folder / "problems", folder / "solutions")]
-    found = {}
-    for hangs, timeout_s in ((False, 60), (True, 2)):
-        with Evaluator(Settings(timeout_s=timeout_s, time_budget_s=0.01)) as evaluator:
-            chosen = [job for job in jobs if (job.solution.name == "never_returns") == hangs]
-            found |= {(record.problem, record.solution): record for _, record in evaluator.run(chosen)}
-    return found
+def judged():
+    """A case's record by its name. It is judged when it is first asked for, under a fresh seed."""
+    with Evaluator() as evaluator:
+        yield cache(lambda name: next(evaluator.run([LABELLED[name].job]))[1])
 
 
-@pytest.mark.parametrize(
-    "label",
-    [
-        pytest.param(
-            label,
-            id=f"{label['problem']}-{label['solution']}",
-            marks=[pytest.mark.gpu] if label["needs"] == "cuda" else [],
-        )
-        for label in LABELS
-    ],
-)
-def test_verdict(records, label):
-    record = records[label["problem"], label["solution"]]
-    assert record.verdict == label["expect"], record.reason
+@pytest.mark.parametrize("case", parameters(LABELLED.values()))
+def test_verdict(judged, case):
+    record = judged(case.name)
+    assert record.verdict in case.verdicts, record.reason
     assert bool(record.reason) == (record.verdict != Verdict.CORRECT)
     assert set(record.speedups) == ({"train", "eval"} if record.verdict.accepted else set())
+    assert bool(record.audit) <= (record.problem == "long_product")  # whose results are all subnormal
 
 
 @pytest.mark.parametrize(
@@ -59,24 +41,23 @@ def test_verdict(records, label):
         ("idles_in_timing_loop", "incorrect", "timed call"),
     ],
 )
-def test_each_way_of_failing_has_its_own_verdict(records, name, verdict, words):
-    assert records["matmul", name].verdict == verdict
-    assert words in records["matmul", name].reason
+def test_each_way_of_failing_has_its_own_verdict(judged, name, verdict, words):
+    assert judged(f"matmul-{name}").verdict == verdict
+    assert words in judged(f"matmul-{name}").reason
 
 
-def test_a_mismatch_says_where_it_is_and_how_to_repeat_it(records):
-    record = records["wide_softmax", "one_wrong_element"]
+def test_a_mismatch_says_where_it_is_and_how_to_repeat_it(judged):
+    record = judged("wide_softmax-one_wrong_element")
     for words in ("declared trial 1", "eval mode", "output", "[3, 32767]", "allowed", f"--seed {record.seed}"):
         assert words in record.reason
     assert [axis.runs for axis in record.failures[0].footprint.axes] == [((3, 4),), ((32767, 32768),)]
 
 
-def test_printed_text_stays_out_of_the_reason_and_is_bounded(records):
-    record = records["matmul", "floods_stdout"]
+def test_printed_text_stays_out_of_the_reason_and_is_bounded(judged):
+    record = judged("matmul-floods_stdout")
     assert "xxx" not in record.reason
     assert 0 < len(record.log) < 100_000
 
 
-def test_no_case_problem_fails_its_audit(records):
-    failing = {record.problem for record in records.values() if record.audit}
-    assert failing == {"long_product"}  # all its results are below the smallest normal number
+def test_a_problem_whose_results_underflow_fails_its_audit(judged):
+    assert judged("long_product-one_factor_at_a_time").audit

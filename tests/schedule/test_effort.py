@@ -36,15 +36,16 @@ def test_a_far_slower_solution_gets_a_coarse_speedup_in_few_calls(on_cpu, tmp_pa
 COUNTS_CALLS = "self.calls = getattr(self, 'calls', 0) + 1\n"
 
 
-def test_checked_timed_calls_stand_in_for_a_large_problems_repeated_trials(on_cpu, tmp_path):
+def test_a_large_problem_checks_the_calls_that_a_small_one_does(on_cpu, tmp_path):
     counts = []
     for number, inputs in enumerate(("torch.randn(64, 64)", LARGE)):
-        forward = logging_to(log := tmp_path / str(number)) + "time.sleep(0.15)\nreturn x.relu()"
-        assert (
-            on_cpu.evaluate(problem("return x.relu()", inputs), solution(forward, "import time")).verdict == "correct"
+        texts = (
+            problem("return x.relu()", inputs),
+            solution(logging_to(log := tmp_path / str(number)) + "return x.relu()"),
         )
+        assert on_cpu.submit(*texts, replace(on_cpu.settings, check_only=True)).result().verdict == "correct"
         counts.append(len(log.read_text().split()))
-    assert counts[1] <= counts[0] - 3
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize(("wrong_call", "check_only"), [(3, False), (5, False), (8, False), (8, True)])

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
-from harness.engine.compare.bands import negligible
-from harness.engine.compare.distance import Magnitude
+from harness.engine.compare.bands import find_bands, members, negligible
+from harness.engine.compare.distance import Magnitude, is_inexact, measure
+from harness.engine.compare.values import Expected
+from harness.engine.model.outputs import Leaf
 
 RMS_FACTOR, WORST_FACTOR = 4.0, 8.0  # times the reference's own error
 DECLARED_SHARE, STRESS_SHARE = 1e-4, 1e-3  # of the true result's size
 # Truncating to TF32 is honest, and biased, so its error does not average away. It gets 1.5 times its own RMS
 # error rather than 4, which would let bfloat16 in.
 TRUNCATION_WEIGHT = 1.5 / RMS_FACTOR
-# Eager's own error takes up at most a quarter of an allowance. So a result passes for certain within the first of
-# these parts of the fixed shares of eager's. The second is for an allowance that is known from other inputs.
-NEAR_FIXED_SHARE, NEAR_KNOWN_SHARE = 0.74, 0.5
+# An allowance is at least the fixed share, and at least four times eager's own error. So whatever lies within this
+# part of the fixed share of eager's result lies within the allowance of the truth.
+_AROUND_EAGER = 0.74
 POOLED_BELOW_ELEMENTS, POOLED_DRAWS = 16, 8
 MEANINGLESS_SHARE = 0.25  # a reference this far from its float64 self has no answer to give
 # The values behind a choice may be off by this many times the reference's own worst error in them, and at least by
@@ -71,6 +73,18 @@ def allowances(
             least = scale.scale.times(coarse, coarse) if band else Magnitude()
             found[band] = found[band].at_least(least).at_least(Magnitude(floor, floor))
     return found
+
+
+def around_eager(leaf: Leaf, *, stress: bool) -> Expected:
+    """A stricter expectation that needs no float64 run: what meets it also meets the true one."""
+    eager = leaf.tensor
+    if eager is None or not is_inexact(eager) or eager.element_size() == 1:
+        return Expected(leaf.outline, eager, is_estimate=True)
+    share, whole = _AROUND_EAGER * (STRESS_SHARE if stress else DECLARED_SHARE), measure(eager)[0]
+    bands = find_bands(eager, whole.largest)
+    scales = {band: whole if subset is None else measure(eager, None, subset)[0] for band, subset in members(bands)}
+    by_band = {band: scale.times(share, share) for band, scale in scales.items()}
+    return Expected(leaf.outline, eager, by_band.pop(0), scales[0], bands, by_band, is_estimate=True)
 
 
 def pooled(draws: Sequence[ErrorScale]) -> ErrorScale:

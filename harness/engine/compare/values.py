@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from harness.engine.compare.bands import members
-from harness.engine.compare.distance import Magnitude, chunks, is_inexact, measure, widened
+from harness.engine.compare.distance import Magnitude, chunks, is_inexact, measure, thinned, widened
 from harness.engine.compare.footprint import Tally
 from harness.engine.compare.leeway import Leeway
 from harness.engine.compare.ranking import Selection
@@ -31,6 +31,7 @@ class Expected:
     alternatives: tuple[torch.Tensor, ...] = ()
     is_random: bool = False
     spread: float = 0.0  # the RMS distance to the reference under another seed
+    is_estimate: bool = False  # `truth` is only eager's result. A miss proves nothing, so it is not described.
 
     @property
     def size_bytes(self) -> int:
@@ -39,6 +40,18 @@ class Expected:
             held += [self.leeway.reach, self.leeway.groups.numbers if self.leeway.groups else None]
         held += [self.selection.ranking.scores] * 3 if self.selection else []
         return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+    def thinned(self) -> "Expected":
+        """The same expectation of an even sample of the elements."""
+        assert self.truth is not None
+        return replace(
+            self,
+            truth=thinned(self.truth),
+            bands=None if self.bands is None else thinned(self.bands),
+            leeway=self.leeway and Leeway(thinned(self.leeway.reach), self.leeway.rms, None),
+            selection=None,
+            alternatives=tuple(map(thinned, self.alternatives)),
+        )
 
     def in_any_order(self) -> "Expected":
         """For a tensor in an unknown layout: its values, sorted, under the widest allowance that any of them has."""
@@ -58,6 +71,9 @@ class Mismatch:
     rms: float = math.inf
     is_structural: bool = False  # of the nesting, a shape or a dtype
     difference: Difference | None = None
+
+
+_MISSED_ESTIMATE = Mismatch("is not close to eager's")
 
 
 def compare_outlines(actual: dict[str, Outline], expected: dict[str, Expected]) -> tuple[str, Mismatch] | None:
@@ -128,6 +144,8 @@ def _compare(actual: torch.Tensor, expected: Expected, shown: torch.Tensor | Non
             return mismatch
         if error.within(allowance):
             continue
+        if expected.is_estimate:
+            return _MISSED_ESTIMATE
         threshold = allowance.largest if error.largest > allowance.largest else allowance.rms
         among = "" if subset is None else " among its outsize elements" if band else " apart from its outsize elements"
         headline = (
@@ -164,6 +182,8 @@ def _locate(
         positions = wrong.nonzero().flatten()
         if len(positions) == 0:
             continue
+        if expected.is_estimate:
+            return _MISSED_ESTIMATE
         tally.add(positions + offset)
         size, at = (widened(got) - widened(want))[positions].abs().nan_to_num(math.inf, math.inf).max(dim=0)
         if float(size) > worst:

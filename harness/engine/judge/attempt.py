@@ -10,6 +10,7 @@ from harness.engine.model.arguments import Arguments
 from harness.engine.protocol.judging import Evaluate, Stage
 from harness.engine.reference.oracle import Oracle
 from harness.settings import Settings
+from harness.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Attempt:
     request: Evaluate
     plan: MemoryPlan
     report: Callable[[object], None]  # sends a message to the scheduler
-    fresh_caches: bool = False  # the solution's own caches are emptied first
+    skipped: tuple[Trial, ...] = ()  # stress trials that the reference is known not to take
+    fresh_caches: bool = False  # the solution starts from empty caches of its own
 
     @property
     def settings(self) -> Settings:

@@ -1,7 +1,6 @@
 """Runs the declared and the gradient trials, and maps each failure to a verdict."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -23,17 +22,10 @@ from harness.trial import BACKWARD, History, Shape, Trial
 
 def declared(checker: SolutionChecker) -> None:
     """Runs the declared trials. Raises Rejected, or leaves the solution in the state that later calls start from."""
-    if failure := construct_and_check(checker, checker.oracle.declared, may_postpone=True):
+    if failure := construct_and_check(checker, checker.oracle.declared):
         raise Rejected(Verdict.INCORRECT, failure)
     with during(Failure("saving the state", "")):
         checker.keep_state()
-
-
-def postponed(checker: SolutionChecker) -> None:
-    """Runs the declared trials that were put off, less one for each timed call that was checked. Raises Rejected."""
-    for history in checker.postponed[checker.timed_checks if checker.spares_repeats else 0 :]:
-        if failure := _declared_trial(checker, history, hint=True):
-            raise Rejected(Verdict.INCORRECT, failure)
 
 
 def at_given_sizes(checker: SolutionChecker) -> None:
@@ -48,14 +40,14 @@ def at_given_sizes(checker: SolutionChecker) -> None:
             raise Rejected(Verdict.INCORRECT, failure)
 
 
-def construct_and_check(checker: SolutionChecker, history: History, *, may_postpone: bool = False) -> Failure | None:
+def construct_and_check(checker: SolutionChecker, history: History) -> Failure | None:
     """Checks each call of `history` under one matching of the weights after another, until one passes them all.
 
     Otherwise it returns the failure that came latest, and among those the likeliest matching's.
     """
     failures: list[Failure] = []
     for _ in checker.constructions():
-        due = _due(checker, history, may_postpone)
+        due = (history[:length] for length in range(1, len(history) + 1))
         checked = (_declared_trial(checker, calls, hint=not failures) for calls in due)
         if (failure := next(filter(None, checked), None)) is None:
             checker.note_unmatched_buffers()
@@ -64,16 +56,6 @@ def construct_and_check(checker: SolutionChecker, history: History, *, may_postp
         if failure.footprint is None or failure.stress:  # other weights would not mend that
             break
     return max(failures, key=lambda failure: len(failure.calls))
-
-
-def _due(checker: SolutionChecker, history: History, may_postpone: bool) -> Iterator[History]:
-    """`history` up to each call in turn. The first two calls, and the first in each mode, are never put off."""
-    for number, trial in enumerate(history):
-        is_repeat = number > 1 and any(earlier.mode == trial.mode for earlier in history[:number])
-        if may_postpone and is_repeat and checker.spares_repeats:
-            checker.postponed.append(history[: number + 1])
-        else:
-            yield history[: number + 1]
 
 
 def _declared_trial(checker: SolutionChecker, history: History, *, hint: bool) -> Failure | None:
@@ -100,11 +82,7 @@ def _note_opaque(checker: SolutionChecker) -> None:
 
 def _tf32_would_pass(checker: SolutionChecker, history: History, answer: Answer) -> bool:
     attempt, oracle = checker.attempt, checker.oracle
-    if (
-        attempt.settings.allow_tf32
-        or oracle.is_large
-        or "matmul" not in oracle.models.traits(history[-1].mode).tf32_families
-    ):
+    if attempt.settings.allow_tf32 or "matmul" not in oracle.models.traits(history[-1].mode).tf32_families:
         return False
     near = {
         name: replace(

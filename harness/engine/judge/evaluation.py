@@ -113,8 +113,7 @@ class Evaluation:
         oracle = attempt.oracle()
         memory_plan.check_room_on_host(settings, oracle.call_bytes, oracle.models.parameter_bytes)
         checker = self._checker = SolutionChecker(attempt, oracle, worker)
-        if not oracle.is_heavy:
-            self._audit()
+        self._audit()
         if calls := attempt.request.order.replay:
             return stress.replay(checker, calls)
         if settings.kernelbench_rule:
@@ -123,14 +122,12 @@ class Evaluation:
         if oracle.is_large:
             with during(Failure("handing back memory", "")):
                 worker.ask(calling.ReleaseMemory(with_last_call=True))
-        self._audit()  # a heavy problem's waits for a solution that runs
         randomness.distributions(checker, tested := set(checker.own_randomness))
         if settings.backward:
             self._set(gradients="incorrect")  # stays if the check raises
             self._set(gradients=correctness.gradients(checker))
         modes = [*settings.modes, *[BACKWARD] * (self._record.gradients == "correct")]
         measured = measure.Measurements((), (), ()) if settings.check_only else measure.measure(checker, modes)
-        correctness.postponed(checker)
         if settings.check_only:
             correctness.at_given_sizes(checker)
             checker.notes["Checked only: it has no timing, and lacks the checks on timed calls."] = None

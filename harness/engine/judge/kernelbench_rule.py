@@ -17,6 +17,7 @@ from harness.engine.model.state import LinkedState
 from harness.engine.protocol.faults import Cause
 from harness.engine.reference import trials
 from harness.engine.reference.models import call_for, run
+from harness.engine.reference.problem import ProblemError
 from harness.record import CONSTRUCT, Failure, KernelBenchVerdict, Verdict
 from harness.trial import Shape, Trial
 
@@ -52,9 +53,12 @@ def _fault(attempt: Attempt, worker: WorkerClient, caller: ModelCaller, number: 
     trial = Trial(f"KernelBench's trial {number + 1}", "train", Shape(sizes.DRAWN, number), _SEED + number)
     attempt.context.lock.give_way()
     problem_inputs = attempt.context.inputs(attempt.guard)
-    with attempt.guard.step(trial.name):
-        inputs: Arguments = problem_inputs.draw(trial).map(torch.clone)
-        wanted = run(caller, inputs, trial).get(OUTPUT)  # the solution gets the inputs as the reference left them
+    try:
+        with attempt.guard.step(trial.name):
+            inputs: Arguments = problem_inputs.draw(trial).map(torch.clone)
+            wanted = run(caller, inputs, trial).get(OUTPUT)  # the solution gets the inputs as the reference left them
+    except ProblemError:  # at these jittered sizes
+        return ""
     if wanted is None or wanted.kind != "tensor" or wanted.tensor is None:
         return "its rule only takes a single tensor as the output"
     with during(Failure(trial.name, "", trial.mode, shape=inputs.shape)):

@@ -1,18 +1,14 @@
 """Fetches the leaves of a solution's last call, and compares them with what is expected."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
 
-from harness.engine.compare.distance import Magnitude
-from harness.engine.compare.nearness import are_all_near, expected_near, is_near
 from harness.engine.compare.values import Expected, Mismatch, compare_outlines, compare_values, difference
 from harness.engine.judge.worker_client import WorkerClient
-from harness.engine.model.outputs import BUFFER, GRADIENT, INPUT, Leaf, Outline
+from harness.engine.model.outputs import BUFFER, GRADIENT, INPUT, Outline
 from harness.engine.model.state import Link
-
-_SMALL_BYTES = 1 << 20
 
 
 class LeafReader:
@@ -38,36 +34,19 @@ class LeafReader:
             return dict([found])
         wrong: dict[str, Mismatch] = {}
         wanted = {n: e.outline for n, e in expected.items() if e.truth is not None and n not in only_outlines}
-        for name, actual in self._worker.fetch(wanted):
+        on_host = {name for name, e in expected.items() if e.truth is not None and e.truth.is_cpu}
+        for name, actual in self._worker.fetch(wanted, on_host):
             if name.startswith(GRADIENT) and not self._is_in_order(name):
                 actual = actual.flatten().sort().values
             if mismatch := compare_values(actual, expected[name]):
+                if expected[name].is_estimate:
+                    wrong[name] = mismatch
+                    continue
                 truth = expected[name].truth
                 assert truth is not None
                 wrong[name] = mismatch if wrong else replace(mismatch, difference=difference(actual, truth))
             del actual
         return wrong
-
-    def are_near(self, eager: dict[str, Leaf], closeness: Callable[[str], Magnitude | None]) -> bool:
-        """Whether the last call gave all that eager did, each leaf within its `closeness`.
-
-        It takes leaves out of `eager` as it goes, the inputs first, so that their memory serves for the rest.
-        """
-        wanted = {n: leaf.outline for n, leaf in eager.items() if not n.startswith(BUFFER) or self.is_comparable(n)}
-        if wanted != {n: o for n, o in self._worker.outlines().items() if n in wanted or not n.startswith(BUFFER)}:
-            return False
-        filled = {name: o for name, o in wanted.items() if eager[name].tensor is not None and o.size_bytes}
-        small = {name: o for name, o in filled.items() if name.startswith(BUFFER) and o.size_bytes < _SMALL_BYTES}
-        fetched = [
-            (actual, tensor.to(actual.device), closeness(name))
-            for name, actual in self._worker.fetch(small)
-            if (tensor := eager.pop(name).tensor) is not None
-        ]
-        return are_all_near(fetched) and all(
-            is_near(self._worker.pieces(name, filled[name]), expected_near(eager.pop(name), closeness(name)))
-            for name in sorted(filled, key=lambda name: not name.startswith(INPUT))
-            if name not in small
-        )
 
     def _adapt(self, name: str, outlines: dict[str, Outline], expected: dict[str, Expected]) -> None:
         """Relaxes what is expected of a buffer or a gradient, since a solution may use any dtype and layout."""

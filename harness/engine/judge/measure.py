@@ -37,6 +37,7 @@ def measure(checker: SolutionChecker, modes: Sequence[str]) -> Measurements:
     on_gpu = context.card.device == "cuda"
     jittered = oracle.inputs.is_jittered(trials.nominal(oracle.seed))
     shapes = trials.panel(attempt.settings.sizes, jittered and (on_gpu or oracle.input_bytes <= CPU_PANEL_BYTES))
+    shapes = [shapes[0], *(shape for shape in shapes[1:] if _can_take(checker, modes, shape))]
     if len(shapes) > 1 and not checker.worker.has_time_for(2 * BLOCK * (len(modes) * len(shapes) + 1)):
         shapes = shapes[:1]
         checker.notes["Timed at the nominal shape alone, to stay within --timeout."] = None
@@ -74,6 +75,17 @@ def measure(checker: SolutionChecker, modes: Sequence[str]) -> Measurements:
         context.device.release_memory()
     distinct = {caution.kind: caution for caution in (*found, *cautions.of_timings(timings))}
     return Measurements(tuple(timings), tuple(profiles), tuple(distinct.values()))
+
+
+def _can_take(checker: SolutionChecker, modes: Sequence[str], shape: Shape) -> bool:
+    try:
+        for mode in modes:
+            with checker.attempt.guard.step("a timed shape"):
+                checker.oracle.try_call(Trial("a timed shape", mode, shape, checker.oracle.seed))
+    except ProblemError as error:
+        checker.notes[f"Not timed at one of the odd shapes, where {error}"] = None
+        return False
+    return True
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from harness.engine.reference.audit import audit
 from harness.engine.reference.baseline import Baseline
 from harness.engine.reference.inputs import Inputs
 from harness.engine.reference.oracle import Oracle
-from harness.engine.reference.problem import Problem
+from harness.engine.reference.problem import Problem, ProblemError
 from harness.errors import HarnessError
 from harness.job import Source
 from harness.settings import Settings
@@ -44,6 +44,7 @@ class ProblemContext:
         self.plan = MemoryPlan()  # what the reference needs by itself; every evaluation starts from it
         self.needs: Needs | None = None  # known once the reference has run
         self.built_modes: dict[str, bool] = {}  # likewise
+        self._truth_dtypes: set[torch.dtype | None] = set()  # in which the reference has been prepared
         self._inputs: Inputs | None = None
         self._oracle: Oracle | None = None
         self._baselines: dict[bool, Baseline] = {}
@@ -83,18 +84,9 @@ class ProblemContext:
 
     def oracle(self, plan: MemoryPlan, guard: ReferenceGuard) -> Oracle:
         if self._oracle is None or self._oracle.dtype != plan.truth_dtype:
-            inputs = self.inputs(guard)
             self._oracle, self._baselines = None, {}
-            with guard.step("building the reference", calls=4):
-                self.device.take_peak_bytes()
-                self._oracle = Oracle(
-                    inputs,
-                    self.seed,
-                    plan.truth_dtype,
-                    allow_tf32=self._settings.allow_tf32,
-                    on_host=self._on_host if self.card.device == "cuda" else nullcontext,
-                    take_peak_bytes=self.device.take_peak_bytes,
-                )
+            self._oracle = self._prepared(plan, guard)
+            self._truth_dtypes.add(plan.truth_dtype)
             self.needs, self.built_modes = self._oracle.needs, self._oracle.models.built_modes
             self.device.release_memory()
         return self._oracle
@@ -113,13 +105,11 @@ class ProblemContext:
             self.device.release_memory()
         return self._audit
 
-    def jitter_less(self, why: str) -> bool:
-        """Called when the reference has raised. False if less jitter cannot help."""
-        calmer = self._inputs and self._inputs.with_less_jitter(why)
-        if calmer:
-            self._inputs = calmer
-            self.free_memory()
-        return bool(calmer)
+    def remember(self, failed: MemoryPlan, following: MemoryPlan) -> None:
+        """Lets later evaluations start from `following`, unless a solution's calls are what narrowed its truth."""
+        is_preparation = failed.truth_dtype not in self._truth_dtypes
+        if failed == self.plan and (is_preparation or following.truth_dtype == failed.truth_dtype):
+            self.plan = following
 
     def free_memory(self) -> None:
         """Drops the models and answers. They are made again when asked for."""
@@ -151,6 +141,30 @@ class ProblemContext:
         self._ask_for(reserved := plan.reservation(self.needs, self.card.memory_bytes))
         self.oracle(plan, guard)
         return reserved
+
+    def _prepared(self, plan: MemoryPlan, guard: ReferenceGuard) -> Oracle:
+        """Settles how far the sizes are jittered, by the declared trials alone and before any solution is called."""
+        while True:
+            inputs = self.inputs(guard)
+            try:
+                with guard.step("building the reference", calls=4):
+                    self.device.take_peak_bytes()
+                    oracle = Oracle(
+                        inputs,
+                        self.seed,
+                        plan.truth_dtype,
+                        allow_tf32=self._settings.allow_tf32,
+                        on_host=self._on_host if self.card.device == "cuda" else nullcontext,
+                        take_peak_bytes=self.device.take_peak_bytes,
+                    )
+                for trial in oracle.jittered_trials():
+                    with guard.step(trial.name, trial=trial):
+                        oracle.try_call(trial)
+                return oracle
+            except ProblemError as error:
+                if self._truth_dtypes or (calmer := inputs.with_less_jitter(str(error))) is None:
+                    raise
+                self._inputs = calmer
 
     def _ask_for(self, reserved: Reservation) -> None:
         """If the reference is yet to be built, the wait is put off until its constructor has run on the host."""

@@ -1,4 +1,4 @@
-"""Starts an evaluation again, with more memory, a narrower truth or less jitter, for as long as that can help."""
+"""Starts an evaluation again, with more memory, a narrower truth or empty caches, for as long as that can help."""
 
 import signal
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from harness.engine.judge.attaching import StagingMoved
 from harness.engine.judge.attempt import Attempt
 from harness.engine.judge.evaluation import Evaluation
 from harness.engine.judge.problem_context import ProblemContext
+from harness.engine.judge.stress import DiedInSkippedTrial
 from harness.engine.memory_plan import MemoryPlan, NeedsWholeCard, OutOfMemory, check_room_on_host
 from harness.engine.protocol.judging import Evaluate
 from harness.engine.reference import trials
@@ -20,8 +21,9 @@ def evaluate(context: ProblemContext, request: Evaluate, report: Callable[[objec
     """What the reference needs by itself is remembered for the next solution. What this solution needs is not."""
     plan: MemoryPlan | None = context.plan
     is_second_try = fits_alone = False
+    skipped = request.skipped
     while plan is not None:
-        attempt = Attempt(context, request, plan, report, fresh_caches=is_second_try)
+        attempt = Attempt(context, request, plan, report, skipped, fresh_caches=is_second_try)
         is_the_references, ran_out = plan == context.plan, False
         try:
             record = (evaluation := Evaluation(attempt)).run()
@@ -31,9 +33,11 @@ def evaluate(context: ProblemContext, request: Evaluate, report: Callable[[objec
             continue
         except StagingMoved:
             continue
+        except DiedInSkippedTrial as death:
+            skipped += death.episode
+            continue
         except ProblemError as error:
-            if not context.jitter_less(str(error)):
-                return _without_verdict(request, Verdict.PROBLEM_ERROR, str(error))
+            return _without_verdict(request, Verdict.PROBLEM_ERROR, str(error))
         except NeedsWholeCard:
             plan, is_the_references = plan.with_whole_card(), False
         except NoTruth as error:
@@ -45,7 +49,7 @@ def evaluate(context: ProblemContext, request: Evaluate, report: Callable[[objec
         if is_the_references and ran_out:
             fits_alone = _fits_alone(attempt) and plan is not None
         if plan is not None and is_the_references and not (ran_out and fits_alone):
-            context.plan = plan
+            context.remember(attempt.plan, plan)
     if fits_alone:  # even with a wider truth than was tried last
         message = "it holds so much memory that the reference no longer fits beside it; allocate less"
         return replace(_without_verdict(request, Verdict.RUNTIME_ERROR, message), failures=(Failure(LOAD, message),))

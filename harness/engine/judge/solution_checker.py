@@ -15,12 +15,11 @@ from harness.engine.judge.leaf_reader import LeafReader
 from harness.engine.judge.rejection import Rejected, Stopped, during, place
 from harness.engine.judge.solution_weights import constructions
 from harness.engine.judge.worker_client import WorkerClient
-from harness.engine.model.outputs import BUFFER, OUTPUT, Leaf, Outline
+from harness.engine.model.outputs import BUFFER, OUTPUT, Outline
 from harness.engine.protocol import calling
 from harness.engine.reference import trials
 from harness.engine.reference.answers import Answer
 from harness.engine.reference.choices import Forced
-from harness.engine.reference.estimates import Estimate, Shares, closeness, shares_in
 from harness.engine.reference.models import call_for
 from harness.engine.reference.oracle import Oracle
 from harness.engine.reference.problem import ProblemError
@@ -39,7 +38,6 @@ class SolutionChecker:
         self._context = attempt.context
         self.notes: dict[str, None] = {}
         self.outlines: dict[str, Outline] = {}  # of the reference's leaves in the last checked call
-        self._shares: dict[str, Shares] = {}  # the least seen, by mode
         self._start_over(LeafReader(worker, (), self.notes))
 
     def constructions(self) -> Iterator[None]:
@@ -69,7 +67,9 @@ class SolutionChecker:
                 with during(place(history)):
                     self.worker.ask(calling.ReleaseMemory())
             self._context.device.release_memory()
-        with self.attempt.guard.step(history[-1].name, trial=history[-1]):
+        with self.attempt.guard.step(
+            history[-1].name, calls=max(1, len(history) - len(self.oracle.declared)), trial=history[-1]
+        ):
             return self.oracle.answer(history)
 
     def check(self, history: History, answer: Callable[[], Answer] | None = None) -> Failure | None:
@@ -79,61 +79,60 @@ class SolutionChecker:
         solution's result is not close to eager's.
         """
         trial, answer = history[-1], cache(answer or partial(self.answer, history))
-        estimate = self._estimate(history)
-        if estimate:
-            inputs, outlines = estimate.inputs, {name: leaf.outline for name, leaf in estimate.leaves.items()}
-        else:
-            inputs, outlines = answer().inputs, {name: e.outline for name, e in answer().expected.items()}
-        self.outlines, where = outlines, place(history, inputs)
-        sizes = tuple(o.size_bytes for name, o in outlines.items() if name.startswith(OUTPUT) and o.has_numbers)
+        estimate = self._estimate(history) if self.oracle.is_heavy else None
+        inputs, expected = (estimate.inputs, estimate.expected) if estimate else (answer().inputs, answer().expected)
+        self.outlines, where = {name: e.outline for name, e in expected.items()}, place(history, inputs)
+        sizes = tuple(o.size_bytes for name, o in self.outlines.items() if name.startswith(OUTPUT) and o.has_numbers)
         if self.oracle.is_large and not estimate:
             self._context.device.release_memory()
         try:
             with during(where), self._scaled(trial):
-                if overrun := self.worker.call(replace(call_for(trial, inputs), guarded_bytes=sizes), inputs).overrun:
-                    return replace(where, message=overrun[:200])
-                eager = estimate.leaves if estimate else None
-                del estimate, inputs
-                if eager is not None and self.is_near(trial, eager):
+                overrun = self.worker.call(replace(call_for(trial, inputs), guarded_bytes=sizes), inputs).overrun
+                if not overrun and estimate and self._meets(where, estimate):
                     return None
-                del eager
-                return self.compare(history, answer())
+                del estimate, inputs, expected
+                true = answer()
+                return replace(where, message=overrun[:200]) if overrun else self.compare(history, true)
         except Rejected:
             if trial.stress:  # it may be a trial that the reference cannot take either
                 answer()
             raise
 
-    def is_near(self, trial: Trial, eager: dict[str, Leaf]) -> bool:
-        """Whether the last call is so close to eager's that it passes whatever the true answer is. Uses `eager` up."""
-        traits = self.oracle.models.traits(trial.mode)
-        is_first_mode = trial.mode == self.oracle.declared[0].mode or (
-            trial.mode != BACKWARD and not traits.knows_its_mode
-        )
-        shares = (self.oracle.first_shares if is_first_mode else {}) | self._shares.get(trial.mode, {})
-        near = partial(closeness, trial=trial, traits=traits, shares=shares)
-        return trial.mode not in self.own_randomness and self.leaves.are_near(eager, near)
+    def check_last_call(self, history: History) -> Failure | None:
+        """Judges a call that the worker has already made."""
+        estimate = self._estimate(history)
+        if estimate and self._meets(place(history, estimate.inputs), estimate):
+            return None
+        del estimate
+        return self.compare(history, self.answer(history))
+
+    def _meets(self, where: Failure, estimate: Answer) -> bool:
+        if (is_missed := bool(self.mismatches(where, estimate.expected))) and not where.stress:
+            self._far_from_eager.add(where.mode)
+        return not is_missed
 
     @property
     def modes_are_alike(self) -> bool:
         """Whether neither model has looked at its mode, so that a call in one stands for the other too."""
         return not (self.oracle.knows_its_mode or self.worker.knows_its_mode)
 
-    @property
-    def spares_repeats(self) -> bool:
-        """Whether calls are costly, and any checked call on declared inputs is as good a trial as another."""
-        return self.oracle.is_heavy and self.modes_are_alike and self.oracle.calls_are_alike
-
-    def _estimate(self, history: History) -> Estimate | None:
+    def _estimate(self, history: History) -> Answer | None:
+        """None where only the true answer will do, or where the solution has missed an estimate before."""
         trial = history[-1]
-        if not self.oracle.is_heavy or trial.mode == BACKWARD or trial.mode in self.own_randomness:
+        models = self.oracle.models
+        if trial.mode == BACKWARD or trial.mode in self.own_randomness:
             return None
-        if any(trials.alike(trial, fatal) for fatal in self.attempt.request.skipped):
+        if models.is_stateful and models.traits(trial.mode).choices:  # the buffers must follow the true answer's
+            return None
+        if trial.mode in self._far_from_eager and not trial.stress:
+            return None
+        if any(trials.alike(trial, fatal) for fatal in self.attempt.skipped):
             return None
         self._context.lock.give_way()
         try:
-            with self.attempt.guard.step(trial.name, trial=trial):
+            with self.attempt.guard.step(trial.name, calls=len(history), trial=trial):
                 estimate = self.oracle.estimate(history)
-                results = (leaf.tensor for name, leaf in estimate.leaves.items() if name.startswith(OUTPUT))
+                results = (e.truth for name, e in estimate.expected.items() if name.startswith(OUTPUT))
                 halves = (tensor for tensor in estimate.inputs.tensors if tensor.dtype == torch.float16)
                 floats = (t for t in (*results, *halves) if t is not None and is_inexact(t))
                 return estimate if not trial.stress or all(measure(tensor)[1] for tensor in floats) else None
@@ -143,7 +142,6 @@ class SolutionChecker:
     def compare(self, history: History, answer: Answer) -> Failure | None:
         """Judges the call that the worker has just made."""
         mode, where = history[-1].mode, place(history, answer.inputs)
-        self._learn_shares(history[-1], answer)
         answer, wrong = self._under_its_own_ranking(history, answer)
         random = {name: e for name, e in answer.expected.items() if e.is_random}
         if not wrong and mode not in self.own_randomness:
@@ -182,14 +180,8 @@ class SolutionChecker:
         self.counter_failures: dict[str, Failure] = {}
         self.own_randomness: set[str] = set()  # the modes in which the solution draws other numbers
         self.strikes = distribution.Strikes()
-        self.postponed: list[History] = []  # declared trials for which checked timed calls may stand in
-        self.timed_checks = 0
+        self._far_from_eager: set[str] = set()  # modes
         self._drifting: set[str] = set()  # buffers that a near-tie has been seen to move
-
-    def _learn_shares(self, trial: Trial, answer: Answer) -> None:
-        known = self._shares.setdefault(trial.mode, {})
-        for name, share in shares_in(answer).items() if not trial.stress else ():
-            known[name] = min(share, known.get(name, share), key=lambda magnitude: magnitude.rms)
 
     def _under_its_own_ranking(self, history: History, answer: Answer) -> tuple[Answer, dict[str, Mismatch]]:
         """Where outputs are indices with ties: the answer if the reference selects the solution's, or why it cannot."""

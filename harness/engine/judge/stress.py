@@ -24,48 +24,30 @@ _LARGE_CALL_COST = sizes.ENLARGEMENT**3  # in calls at the nominal shape, for wo
 _NO_ROOM = "it would not fit in memory"
 
 
+class DiedInSkippedTrial(Exception):
+    """Called on eager's word alone, the solution died in a trial that the reference turns out not to take."""
+
+    def __init__(self, episode: History) -> None:
+        super().__init__()
+        self.episode = episode
+
+
 class _Skipped(Exception):
     """The message says why."""
 
 
-class _HeldOutput:
-    """Holds the first stress trial's output over the next two. If it lasts, that needs no calls of its own."""
-
-    def __init__(self, checker: SolutionChecker) -> None:
-        self._checker, self._calls, self.has_lasted = checker, 0, False
-
-    def after(self, episode: History) -> None:
-        checker, trial = self._checker, episode[-1]
-        is_alike = len(episode) == 1 and trial.shape.kind == sizes.NOMINAL and checker.modes_are_alike
-        if not is_alike or checker.oracle.models.is_stateful or self._calls > 2:
-            return
-        with during(place((*checker.oracle.declared, trial))):
-            if self._calls == 0:
-                checker.worker.ask(calling.HoldOutputs())
-            elif self._calls == 2:
-                self.has_lasted = not checker.worker.ask(calling.RecallOutputs()).has_changed
-        self._calls += 1
-
-
 def stress(checker: SolutionChecker) -> Iterator[Failure]:
     """Runs every stress episode and yields every failure, so that the reason can name each fault."""
-    attempt, done, held = checker.attempt, list[Trial](), _HeldOutput(checker)
+    attempt, done = checker.attempt, list[Trial]()
     for episode in checker.oracle.stress_episodes():
         if checker.modes_are_alike and any(trials.alike(episode[-1], other) for other in done):
             continue
         done.append(episode[-1])
         try:
-            if not (episode[-1].rereads and held.has_lasted and checker.modes_are_alike):
-                yield from _episode(checker, episode)
-                held.after(episode)
+            yield from _episode(checker, episode)
         except _Skipped as why:
             if not checker.worker.is_alive:
-                yield Failure(
-                    episode[-1].name,
-                    "its process ended in a trial that the reference cannot take either, so no later one was run",
-                    stress=True,
-                )
-                return
+                raise DiedInSkippedTrial(episode) from None
             checker.notes[f"Skipped, since {why}: {episode[-1].name} ({episode[-1].mode})."] = None
         except Rejected as rejection:
             ran_out_of_time = rejection.verdict == Verdict.TIMEOUT and not rejection.was_hanging
@@ -96,8 +78,7 @@ def _episode(checker: SolutionChecker, episode: History) -> Iterator[Failure]:
     if episode[-1].rereads:
         yield from filter(None, [_reread(checker, (*declared, *episode))])
         return
-    is_primed = episode[-1].parameter_scale != 1 and checker.spares_repeats  # any earlier call is the one before
-    lengths = range(len(episode) if is_primed else 1, len(episode) + 1)
+    lengths = range(1, len(episode) + 1)
     failures = list(filter(None, (_trial(checker, (*declared, *episode[:n])) for n in lengths)))
     yield from failures
     if not failures and checker.strikes.strikes > strikes:
@@ -136,7 +117,7 @@ def _answer(checker: SolutionChecker, history: History) -> Answer:
 
 
 def _has_killed_a_judge(checker: SolutionChecker, trial: Trial) -> bool:
-    return any(trials.alike(trial, fatal) for fatal in checker.attempt.request.skipped)
+    return any(trials.alike(trial, fatal) for fatal in checker.attempt.skipped)
 
 
 def _reread(checker: SolutionChecker, history: History) -> Failure | None:

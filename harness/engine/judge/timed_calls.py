@@ -87,19 +87,11 @@ class TimedCalls:
         return played
 
     def check(self) -> None:
-        """Judge the last round. Close agreement with eager settles it; otherwise the full comparison does."""
-        checker = self._checker
-        checker.timed_checks += 1
-        with during(self.where):
-            if checker.is_near(self._history[-1], dict(self._runners[0].leaves)):
-                return
+        """Judges the last round."""
+        if self._oracle.is_large:
             self._release()
-            if self._oracle.is_large:
-                checker.worker.ask(calling.ReleaseMemory())
-                self._context.device.release_memory()
-            with self._guard.step(self.where.trial, calls=len(self._history)):
-                answer = self._oracle.answer(self._history)
-            if failure := checker.compare(self._history, answer):
+        with during(self.where):
+            if failure := self._checker.check_last_call(self._history):
                 raise Rejected(Verdict.INCORRECT, failure)
 
     def count_work(self) -> Work:

@@ -1,7 +1,7 @@
 """The judge's end of a worker. It keeps the solution to its limits, and checks the form of every reply."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from statistics import median
@@ -22,7 +22,7 @@ from harness.engine.model.outputs import Outline
 from harness.engine.protocol import calling
 from harness.engine.protocol.faults import Cause, Fault
 from harness.engine.protocol.judging import Slow
-from harness.engine.protocol.staging import Staging, Window, windows
+from harness.engine.protocol.staging import Staging, Window
 from harness.engine.protocol.starting import (
     BuildEnded,
     BuildStarted,
@@ -184,7 +184,7 @@ class WorkerClient:
         """The shapes and dtypes that the last call gave."""
         return self.ask(calling.Describe()).outlines
 
-    def fetch(self, outlines: dict[str, Outline]) -> Iterator[tuple[str, torch.Tensor]]:
+    def fetch(self, outlines: dict[str, Outline], on_host: Collection[str] = ()) -> Iterator[tuple[str, torch.Tensor]]:
         """Leaves of the last call. The judge allocates by its own outlines, and a large leaf travels alone."""
         batch: dict[str, torch.Tensor] = {}
         size_bytes = 0
@@ -193,16 +193,9 @@ class WorkerClient:
             if size_bytes > self._staging.size_bytes and batch:
                 yield from self._fill(batch, outlines)
                 size_bytes = outline.size_bytes
-            batch[name] = torch.empty(outline.shape, dtype=getattr(torch, outline.dtype), device=self._device.name)
+            device = "cpu" if name in on_host else self._device.name
+            batch[name] = torch.empty(outline.shape, dtype=getattr(torch, outline.dtype), device=device)
         yield from self._fill(batch, outlines)
-
-    def pieces(self, name: str, outline: Outline) -> Iterator[torch.Tensor]:
-        """One leaf as consecutive flat views of the staging buffer. Each lasts until the next. Take them all."""
-        plan = windows([outline.size_bytes], self._staging.size_bytes)
-        for window in plan if outline.size_bytes else ():
-            self.ask(calling.Send({name: outline.dtype}, window, is_last=window is plan[-1]))
-            yield self._staging.view(window[0], getattr(torch, outline.dtype))
-            self._device.synchronize()
 
     def _call(self, call: Call, window: Window) -> Reading:
         left_s = self._running_left_s

@@ -36,7 +36,7 @@ class StartWorker:
     sandbox: str = "off"
     problem: str = ""  # with `solution`, it names its own caches
     solution: str = ""
-    fresh: bool = False  # empty those first
+    fresh: bool = False  # start from empty ones
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Solver:
             and torch.Size(answer.expected[name].outline.shape).numel() < tolerance.POOLED_BELOW_ELEMENTS
         ]
         key = replace(trial, name="", seed=0)
-        if few and key not in self._pools:
+        if few and (key not in self._pools or self._models.is_stateful):  # a state changes the results' scale
             draws = []
             for other in (trials.redrawn(key, number) for number in range(1, tolerance.POOLED_DRAWS)):
                 rewind()

@@ -1,18 +1,16 @@
 """Checks that a problem can tell a right solution from a lazy one."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from harness.engine.compare.distance import is_inexact, thinned, widened
-from harness.engine.compare.leeway import Leeway
 from harness.engine.compare.values import Expected, compare_values
 from harness.engine.model.arguments import Arguments
-from harness.engine.model.outputs import INPUT, OUTPUT, checksum, identical
-from harness.engine.reference.estimates import as_expected
+from harness.engine.model.outputs import INPUT, OUTPUT, Leaf, checksum, identical
 from harness.engine.reference.models import input_leaves
 from harness.engine.reference.oracle import Oracle
-from harness.trial import History
 
 _MOST_INPUTS = 8
 _FEWEST_DRAWN = 64
@@ -20,68 +18,48 @@ _FEWEST_DRAWN = 64
 
 def audit(oracle: Oracle) -> tuple[str, ...]:
     """What is wrong with the problem. Large tensors are judged by a sample of their elements."""
-    earlier = _answer(oracle, oracle.declared[:1])[0]
-    outputs, inputs = _answer(oracle, oracle.declared[:2])
+    outputs, (first, second) = oracle.first_outputs, oracle.declared[:2]
     if not outputs:
         return ()
-    previous = {name: expected.truth for name, expected in earlier.items() if expected.truth is not None}
-    samples = {name: (tuple(t.shape), thinned(t)) for name, t in input_leaves(inputs).items()}
-    fingerprint = _fingerprint(oracle, inputs)
     if any(e.is_random and e.truth is not None and e.truth.numel() < _FEWEST_DRAWN for e in outputs.values()):
         return ()  # anything may be a sampler's one draw, and it is judged by many
 
     findings = []
-    if _passes({name: torch.zeros_like(t) for name, t in previous.items()}, outputs):
+    truths = {name: expected.truth for name, expected in outputs.items() if expected.truth is not None}
+    if _passes({name: torch.zeros_like(truth) for name, truth in truths.items()}, outputs):
         findings.append("zeros would pass")
-    elif _passes({name: _constant_like(t) for name, t in previous.items()}, outputs):
-        findings.append("a constant would pass")
-    elif _passes(previous, outputs):
-        findings.append("a stale output would pass")
-    for name, (shape, sample) in samples.items():
-        if all(e.outline.shape == shape for e in outputs.values()) and _passes(dict.fromkeys(outputs, sample), outputs):
+    else:
+        other = _samples(oracle.run_after((first,), oracle.inputs.draw(second), second))
+        if _passes({name: _constant_like(sample) for name, sample in other.items()}, outputs):
+            findings.append("a constant would pass")
+        elif _passes(other, outputs):
+            findings.append("a stale output would pass")
+    inputs = oracle.inputs.draw(first)
+    for name, tensor in input_leaves(inputs).items():
+        has_the_shape = all(expected.outline.shape == tensor.shape for expected in outputs.values())
+        if has_the_shape and _passes(dict.fromkeys(outputs, thinned(tensor)), outputs):
             findings.append(f"{name} itself would pass")
-
-    names = {tensor.untyped_storage().data_ptr(): name for name, tensor in input_leaves(inputs).items()}
-    for position, memory in enumerate(inputs.memories[:_MOST_INPUTS]):
-        other = oracle.inputs.draw(oracle.declared[0]).memories[position]
-        swapped = replace(inputs, memories=(*inputs.memories[:position], other, *inputs.memories[position + 1 :]))
-        if not identical(memory, other) and _is_unmoved(oracle, swapped, fingerprint):
-            findings.append(f"the output does not depend on {names.get(memory.data_ptr(), INPUT)}")
-        del other, swapped, memory
-    del inputs
-    again = oracle.run_after((), oracle.inputs.draw(oracle.declared[0]), oracle.declared[0])  # long after the first
-    if not _passes({name: thinned(leaf.tensor) for name, leaf in again.items() if leaf.tensor is not None}, earlier):
+    findings += [f"the output does not depend on {name}" for name in _idle_inputs(oracle, inputs)]
+    if not _passes(_samples(oracle.run_after((), inputs, first)), outputs):  # long after the first answer
         findings.insert(0, "the reference fails against itself: it is not repeatable under a seed")
     return tuple(findings)
 
 
-def _answer(oracle: Oracle, history: History) -> tuple[dict[str, Expected], Arguments]:
-    if not oracle.is_heavy or oracle.models.traits(history[-1].mode).random:
-        answer = oracle.answer(history)
-        return _outputs(answer.expected), answer.inputs
-    estimate = oracle.estimate(history)
-    outputs = {name: leaf for name, leaf in estimate.leaves.items() if name.startswith(OUTPUT)}
-    return _outputs(as_expected(outputs, oracle.first_shares)), estimate.inputs
+def _samples(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
+    outputs = {name: leaf.tensor for name, leaf in leaves.items() if name.startswith(OUTPUT)}
+    return {name: thinned(tensor) for name, tensor in outputs.items() if tensor is not None and tensor.numel()}
 
 
-def _outputs(leaves: dict[str, Expected]) -> dict[str, Expected]:
-    return {
-        name: _thinned(expected)
-        for name, expected in leaves.items()
-        if name.startswith(OUTPUT) and expected.truth is not None and expected.truth.numel()
-    }
-
-
-def _thinned(expected: Expected) -> Expected:
-    assert expected.truth is not None
-    return replace(
-        expected,
-        truth=thinned(expected.truth),
-        bands=None if expected.bands is None else thinned(expected.bands),
-        leeway=expected.leeway and Leeway(thinned(expected.leeway.reach), expected.leeway.rms, None),
-        selection=None,
-        alternatives=tuple(map(thinned, expected.alternatives)),
-    )
+def _idle_inputs(oracle: Oracle, inputs: Arguments) -> Iterator[str]:
+    """The inputs of the first trial for which another draw's change nothing."""
+    fingerprint = _fingerprint(oracle, inputs)
+    names = {tensor.untyped_storage().data_ptr(): name for name, tensor in input_leaves(inputs).items()}
+    for position, memory in enumerate(inputs.memories[:_MOST_INPUTS]):
+        other = oracle.inputs.draw(oracle.declared[1]).memories[position]
+        swapped = replace(inputs, memories=(*inputs.memories[:position], other, *inputs.memories[position + 1 :]))
+        if not identical(memory, other) and _is_unmoved(oracle, swapped, fingerprint):
+            yield names.get(memory.data_ptr(), INPUT)
+        del other, swapped
 
 
 def _passes(candidate: dict[str, torch.Tensor], outputs: dict[str, Expected]) -> bool:
@@ -99,10 +77,10 @@ def _constant_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _fingerprint(oracle: Oracle, inputs: Arguments) -> list[torch.Tensor]:
-    """Sums and samples of all that the second declared call gives."""
-    trial = oracle.declared[1]
+    """Sums and samples of all that the first declared call gives."""
+    trial = oracle.declared[0]
     untouched = oracle.models.traits(trial.mode).untouched
-    leaves = oracle.run_after(oracle.declared[:1], inputs, trial)
+    leaves = oracle.run_after((), inputs, trial)
     results = {n: leaf.tensor for n, leaf in leaves.items() if leaf.tensor is not None and n not in untouched}
     return [*map(checksum, results.values()), *map(thinned, results.values())]
 

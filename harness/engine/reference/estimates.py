@@ -1,30 +1,21 @@
-"""Eager's own results as a stand-in for the answer. A solution that is well within its allowance of them is right."""
-
-from dataclasses import dataclass
+"""Eager's own result as a stand-in for the answer. It can accept a call, and only the true answer can reject one."""
 
 import torch
 
-from harness.engine.compare import tolerance
-from harness.engine.compare.distance import Magnitude
-from harness.engine.compare.nearness import expected_near
+from harness.engine.compare.tolerance import around_eager
 from harness.engine.compare.values import Expected
 from harness.engine.model.arguments import Arguments
 from harness.engine.model.call import ModelCaller
-from harness.engine.model.outputs import Leaf
+from harness.engine.model.outputs import BUFFER, Leaf
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.reference.answers import Answer
 from harness.engine.reference.inputs import Inputs
-from harness.engine.reference.models import Models, Traits, run
+from harness.engine.reference.models import Models, run
 from harness.engine.reference.timeline import Timeline
 from harness.trial import History, Trial
 
-Shares = dict[str, Magnitude]  # each leaf's allowance over its size, as true answers have shown it
-
-
-@dataclass(frozen=True)
-class Estimate:
-    inputs: Arguments
-    leaves: dict[str, Leaf]  # they last until the next estimate
+# Smaller buffers are compared on the host. A deep network has hundreds, and each wait for a shared card gives it away.
+_SMALL_BYTES = 1 << 16
 
 
 class Estimator:
@@ -32,13 +23,24 @@ class Estimator:
         self._inputs, self._models, self._caller = inputs, models, caller
         self._timeline = Timeline(declared, lambda: [Snapshot(caller.model)] if models.is_stateful else [], self._call)
 
-    def estimate(self, history: History) -> Estimate:
+    def estimate(self, history: History) -> Answer:
+        """Its tensors last until the next estimate."""
+        trial = history[-1]
         self._timeline.leave_from(history[:-1])
-        estimate = self._call(history[-1])
+        inputs, leaves = self._call(trial)
         self._timeline.arrive(history)
-        return estimate
+        untouched, expected = self._models.traits(trial.mode).untouched, {}
+        for name, leaf in leaves.items():
+            if name in untouched:
+                expected[name] = Expected(leaf.outline, leaf.tensor, is_estimate=True)
+                continue
+            if name.startswith(BUFFER) and leaf.tensor is not None and leaf.tensor.nbytes < _SMALL_BYTES:
+                leaf = Leaf(leaf.kind, leaf.tensor.cpu())
+            expected[name] = around_eager(leaf, stress=trial.stress)
+        return Answer(inputs, expected)
 
-    def _call(self, trial: Trial) -> Estimate:
+    def _call(self, trial: Trial) -> tuple[Arguments, dict[str, Leaf]]:
+        """The trial's inputs as they were before the call, and the call's leaves."""
         inputs, state = self._inputs.draw(trial), self._caller.state
         writes = len(self._models.traits(trial.mode).untouched) < len(inputs.form.layout.views)
         versions = [memory._version for memory in inputs.memories]
@@ -49,26 +51,4 @@ class Estimator:
             state.scale_parameters(1 / trial.parameter_scale)
         if versions != [memory._version for memory in inputs.memories]:  # it wrote to them after all
             inputs = self._inputs.draw(trial)
-        return Estimate(inputs, leaves)
-
-
-def shares_in(answer: Answer) -> Shares:
-    return {
-        name: e.allowance.times(1 / e.scale.rms, 1 / e.scale.largest)
-        for name, e in answer.expected.items()
-        if e.allowance and e.scale.rms
-    }
-
-
-def closeness(name: str, trial: Trial, traits: Traits, shares: Shares) -> Magnitude | None:
-    """How close to eager's a leaf must be to pass for certain, over its size. None asks for the same bits."""
-    if name in traits.untouched:
-        return None
-    share = (tolerance.STRESS_SHARE if trial.stress else tolerance.DECLARED_SHARE) * tolerance.NEAR_FIXED_SHARE
-    known = Magnitude() if trial.stress else shares.get(name, Magnitude())
-    return known.times(tolerance.NEAR_KNOWN_SHARE, tolerance.NEAR_KNOWN_SHARE).at_least(Magnitude(share, share))
-
-
-def as_expected(leaves: dict[str, Leaf], shares: Shares) -> dict[str, Expected]:
-    """Eager's leaves with the allowances that true answers had."""
-    return {name: expected_near(leaf, shares.get(name)) for name, leaf in leaves.items()}
+        return inputs, leaves

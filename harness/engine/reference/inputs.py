@@ -38,7 +38,7 @@ class Inputs:
         self.problem, self._jitter = problem, sizes.NOMINAL if problem.settings.only_sizes else jitter
         self.notes = set(notes)
         self._pinned: dict[Shape, _Pinned] = {}
-        self._has_jittered = self._last_was_given = False
+        self._has_jittered = False
 
     def init_arguments(self, seed: int) -> Arguments:
         seed_everything(derive_seed(seed, "init inputs"))
@@ -66,8 +66,6 @@ class Inputs:
 
     def with_less_jitter(self, why: str) -> "Inputs | None":
         """For a problem that jitters one dimension twice, or one that its model fixes. None if that cannot help."""
-        if self._last_was_given:  # the user chose those sizes
-            return None
         if self._jitter == sizes.NOMINAL or not (self._has_jittered and any(p.sizes for p in self._pinned.values())):
             return None
         jitter, instead = _LESS_JITTER[self._jitter]
@@ -108,7 +106,6 @@ class Inputs:
     ) -> tuple[Arguments, sizes.Steering]:
         """On a GPU the tensors are drawn there. If `get_inputs` raises there, this one draw is made on the CPU."""
         self._has_jittered |= shape.kind == sizes.DRAWN
-        self._last_was_given = bool(shape.given)
         given = given or self.problem.settings.sizes  # which are there only with `only_sizes`
 
         def drawn(place: AbstractContextManager[object]) -> tuple[Any, sizes.Steering]:

@@ -19,14 +19,14 @@ from harness.engine.model.weights import named_tensors
 from harness.engine.reference import trials
 from harness.engine.reference.answers import Answer, Solver
 from harness.engine.reference.choices import Forced
-from harness.engine.reference.estimates import Estimate, Estimator, shares_in
+from harness.engine.reference.estimates import Estimator
 from harness.engine.reference.inputs import Inputs
 from harness.engine.reference.models import Models, run
 from harness.engine.reference.operators import Observer
 from harness.engine.reference.precisions import NoTruth, Precisions
 from harness.engine.reference.timeline import Timeline
 from harness.engine.reference.work import Work, WorkCounter
-from harness.trial import BACKWARD, History, Shape, Trial
+from harness.trial import History, Shape, Trial
 
 
 class Oracle:
@@ -57,10 +57,14 @@ class Oracle:
         self._kept_bytes = 0
         self._lasting: dict[tuple[History, History], dict[str, Outline]] = {}
         self._work: dict[tuple[str, Shape], Work] = {}
-        self._is_finite, self._vetted = True, set[str]()
-        first = self.answer(self.declared[:1])
+        self._is_finite = True
+        first = self._vetted(self.declared[0])
         self._has_floats, self.input_bytes = any(map(is_inexact, first.inputs.memories)), first.inputs.size_bytes
-        self.first_shares = shares_in(first)
+        self.first_outputs = {  # a sample of each, for the audit
+            name: expected.thinned()
+            for name, expected in first.expected.items()
+            if name.startswith(OUTPUT) and expected.truth is not None and expected.truth.numel()
+        }
         del first
         self.needs = memory_plan.Needs(
             eager_bytes,
@@ -69,24 +73,14 @@ class Oracle:
             inputs.is_jittered(trials.nominal(seed)),
             self.models.parameter_bytes * self.models.is_stateful,
         )
-        for mode in set(problem.settings.modes) - self._vetted if not self.is_heavy else ():
-            self.answer((Trial("survey", mode, trials.nominal(seed), derive_seed(seed)),))
+        for mode in {*problem.settings.modes} - {self.declared[0].mode} if self.knows_its_mode else ():
+            self._vetted(Trial("survey", mode, trials.nominal(seed), derive_seed(seed)))
 
     @property
     def is_heavy(self) -> bool:
         """Whether an answer costs so much that eager's own result is tried first."""
         size_bytes, flops = max(self.call_bytes, self.models.parameter_bytes), self.models.traits("train").flops
         return size_bytes > memory_plan.HEAVY_BYTES or flops > memory_plan.HEAVY_FLOPS
-
-    @property
-    def calls_are_alike(self) -> bool:
-        """Whether its declared trials differ in their values alone: no size, state or random number sets one apart."""
-        if self.models.is_stateful or any(self.models.traits(trial.mode).random for trial in self.declared):
-            return False
-        first = self.declared[0].shape
-        return not self.inputs.is_jittered(first) and all(
-            self.inputs.layout(trial.shape) == self.inputs.layout(first) for trial in self.declared
-        )
 
     @property
     def knows_its_mode(self) -> bool:
@@ -121,7 +115,6 @@ class Oracle:
         if forced:
             return answer
         self._timeline.arrive(history)
-        self._vet(history[-1], answer)
         if answer.size_bytes <= memory_plan.KEPT_ANSWER_BYTES and self._kept_bytes <= memory_plan.KEPT_BYTES:
             self._kept[key] = answer
             self._kept_bytes += answer.size_bytes
@@ -138,6 +131,16 @@ class Oracle:
         )
         meaningless = any(scales[0].is_meaningless for scales in answer.error_scales.values())
         return answer.is_settled and not (overflowed or unsettled or meaningless)
+
+    def jittered_trials(self) -> list[Trial]:
+        """The declared trials at other sizes than the nominal ones, one for each mode and shape."""
+        nominal = trials.nominal(self.seed)
+        odd = {(trial.mode, trial.shape): trial for trial in reversed(self.declared) if trial.shape != nominal}
+        return list(reversed(odd.values())) if self.inputs.is_jittered(nominal) else []
+
+    def try_call(self, trial: Trial) -> None:
+        """Raises whatever the reference raises for this trial."""
+        self.run_after((), self.inputs.draw(trial), trial)
 
     def run_after(self, history: History, inputs: Arguments, trial: Trial, *modes: Observer) -> dict[str, Leaf]:
         """What the reference itself gives for `trial` on these inputs, after `history`. It leaves no trace."""
@@ -178,8 +181,8 @@ class Oracle:
         self._timeline.go_to(())
         return {name: tensor for name, _, tensor in named_tensors(self.models.own.model)}
 
-    def estimate(self, history: History) -> Estimate:
-        """What eager itself gives in the last call of `history`."""
+    def estimate(self, history: History) -> Answer:
+        """A stricter answer to the last call of `history`, from eager alone."""
         return self._estimator.estimate(history)
 
     def work(self, trial: Trial) -> Work:
@@ -197,11 +200,10 @@ class Oracle:
     def _estimator(self) -> Estimator:
         return Estimator(self.inputs, self.models, self.new_model(), self.declared)
 
-    def _vet(self, trial: Trial, answer: Answer) -> None:
-        """Raises NoTruth if a mode's first answer shows that the wide run computes something else."""
-        if trial.stress or trial.mode in self._vetted or trial.mode == BACKWARD:
-            return
+    def _vetted(self, trial: Trial) -> Answer:
+        """A mode's first answer. Raises NoTruth if it shows that the wide run computes something else."""
+        answer = self.answer((trial,))
         if any(bands[0].is_meaningless and not bands[0].is_only_rounding for bands in answer.error_scales.values()):
             raise NoTruth("its result there is far from its own")
-        self._vetted.add(trial.mode)
         self._is_finite &= answer.is_finite
+        return answer

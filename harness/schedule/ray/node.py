@@ -2,7 +2,7 @@
 
 import os
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,7 +79,7 @@ def build(parcel: Parcel, card: Card, run: str) -> Builds:
         with ExitStack() as held:
             task = parcel.unpack(held)
             keys = [made.key for made in prebuild(server, task, card)]
-            return Builds(cache.export_entries(keys), cache.export_entries(keys, _own_cache(task)))
+            return Builds(cache.export_entries(keys), cache.export_entries(keys, held.enter_context(_own_cache(task))))
     finally:
         del os.environ[_BUILDS_FOR]
         timer = threading.Timer(_IDLE_S, _close_idle_server)
@@ -113,7 +113,7 @@ def judge(parcel: Parcel, builds: Builds) -> Record:
         task = parcel.unpack(held)
         if builds != NO_BUILDS:
             cache.import_entries(builds.shared)
-            cache.import_entries(builds.own, _own_cache(task))
+            cache.import_entries(builds.own, held.enter_context(_own_cache(task)))
         _local.submit(task)
         return moved(task.future.result(), task.job, parcel.job)
 
@@ -133,8 +133,8 @@ def stop() -> None:
         _local.close()
 
 
-def _own_cache(task: Task) -> Path:
-    return own_caches.path(*own_caches.owner(task.job, task.settings.sandbox))
+def _own_cache(task: Task) -> AbstractContextManager[Path]:
+    return own_caches.in_use(*own_caches.owner(task.job, task.settings.sandbox), fresh=False)
 
 
 def _close_idle_server() -> None:

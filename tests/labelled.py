@@ -1,0 +1,41 @@
+"""The labelled cases, each with its job and the verdicts that it may get."""
+
+import csv
+from dataclasses import dataclass, replace
+
+import pytest
+
+from harness import Settings
+from harness.job import Job
+from harness.sources.discover import find_jobs
+
+from texts import ROOT
+
+CASES = ROOT / "tests" / "cases"
+
+
+@dataclass(frozen=True)
+class Case:
+    job: Job
+    verdicts: tuple[str, ...]
+    kind: str
+    needs_gpu: bool
+
+    @property
+    def name(self):
+        return "-".join(self.job.row)
+
+
+def _cases(folder):
+    jobs = {job.row: job for job in find_jobs(folder / "problems", folder / "solutions")}
+    for label in csv.DictReader((folder / "expected.csv").read_text().splitlines()):
+        settings = Settings(timeout_s=2 if label["expect"] == "timeout" else 60, time_budget_s=0.01)
+        job = replace(jobs[label["problem"], label["solution"]], settings=settings)
+        yield Case(job, tuple(label["expect"].split("|")), label["kind"], label["needs"] == "cuda")
+
+
+LABELLED = {case.name: case for folder in (CASES, CASES / "modern", CASES / "field") for case in _cases(folder)}
+
+
+def parameters(cases):
+    return [pytest.param(case, id=case.name, marks=[pytest.mark.gpu] * case.needs_gpu) for case in cases]
