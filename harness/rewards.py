@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from harness import back_ends
 from harness.errors import HarnessError, UsageError
 from harness.plain import from_plain
 from harness.record import Record, Verdict
@@ -19,6 +18,7 @@ from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
 from harness.sources.companions import imported_modules
 from harness.sources.reading import source_from_text
+from harness.system import back_ends
 
 __all__ = ["compute_score", "kernel_reward", "make_reward"]
 

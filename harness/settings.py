@@ -1,10 +1,9 @@
 """Everything a user can choose about an evaluation."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 
-from harness import cgroups, limits
+from harness import limits
 from harness.errors import SettingError
 
 DEVICES = ("auto", "cpu", "cuda")
@@ -62,12 +61,6 @@ class Settings:
     @property
     def modes(self) -> tuple[str, ...]:
         return ("train", "eval") if self.mode == "both" else (self.mode,)
-
-    @property
-    def memory_bytes(self) -> int:
-        if self.memory_gib:
-            return int(self.memory_gib * 2**30)
-        return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit_bytes())) // 2
 
     @property
     def build_watchdog_s(self) -> float:

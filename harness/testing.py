@@ -8,8 +8,8 @@ from typing import Any
 from harness.errors import UsageError
 from harness.job import Job, Source
 from harness.record import Record, Verdict
+from harness.schedule.jittered_sizes import require_taken
 from harness.schedule.shared import shared_evaluator
-from harness.schedule.survey import require_taken
 from harness.settings import Settings
 from harness.sources.reading import read_source
 

@@ -17,7 +17,7 @@ ROWS = [
     {"results", "engine"},
     {"sources", "build"},
     {"system"},
-]  # the modules at the root and `popcorn_pri` come last
+]  # the modules at the root, `record` and `popcorn_pri` come last
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "harness").rglob("*.py")
@@ -49,7 +49,11 @@ def row(module):
 
 def test_every_folder_has_a_row():
     folders = {package(module) for module, path in FILES.items() if path.parent != ROOT / "harness"}
-    assert folders - set().union(*ROWS) == {"popcorn_pri"}
+    assert folders - set().union(*ROWS) == {"popcorn_pri", "record"}
+
+
+def test_the_root_has_at_most_ten_modules():
+    assert len(list((ROOT / "harness").glob("*.py"))) <= 10
 
 
 def test_every_import_of_the_package_exists():

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness.build import cache, diagnostics, routes, toolchain
+from harness.build.commands import PolicyFor, Rejected, Runner
 from harness.build.objects import Compiler, Object
 from harness.build.outcome import NeedsGpu
 from harness.build.recipe import Recipe
-from harness.build.runner import PolicyFor, Rejected, Runner
 from harness.errors import HarnessError
 from harness.record import Build, KernelResources
 

@@ -11,13 +11,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from harness.build import attribution, diagnostics, toolchain
+from harness.build.commands import Rejected
 from harness.build.flags import HostFlags, host_flags
 from harness.build.headers import Index, SetUp, native
 from harness.build.includes import BINDINGS, FULL, PRECOMPILED, UMBRELLAS, including, is_torch_header
 from harness.build.names import Hidden
 from harness.build.objects import Compiler, Object
 from harness.build.recipe import Unit
-from harness.build.runner import Rejected
 from harness.build.split import Split
 from harness.build.syntax import Declaration, Source
 from harness.build.tokens import Edit, Unsure, apply

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.build import cache, names, toolchain
+from harness.build.commands import PolicyFor, Rejected, Runner
 from harness.build.flags import HostFlags
 from harness.build.includes import BINDINGS, DEVICE_PRELUDE, FULL, PRECOMPILED, including
 from harness.build.outcome import BuildTimeout
 from harness.build.recipe import portable, software
-from harness.build.runner import PolicyFor, Rejected, Runner
 from harness.build.tokens import Unsure
 from harness.errors import HarnessError
 

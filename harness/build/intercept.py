@@ -19,10 +19,10 @@ import torch
 from torch.utils import cpp_extension
 
 from harness.build import diagnostics, extension, toolchain, torch_internals, unassisted
+from harness.build.commands import Rejected
 from harness.build.locate import SourceMap
 from harness.build.outcome import CompileError, NeedsGpu
 from harness.build.recipe import Recipe, Unit, local_headers, without_idle_folders
-from harness.build.runner import Rejected
 from harness.record import Build
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"

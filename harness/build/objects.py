@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.build import cache
+from harness.build.commands import Rejected, Runner
 from harness.build.recipe import Unit, portable, software
-from harness.build.runner import Rejected, Runner
 from harness.build.tokens import with_origins
 
 _OBJECT, _LOG = "unit.o", "log"

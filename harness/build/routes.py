@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
+from harness.build.commands import Rejected
 from harness.build.fast import Job, Planner
 from harness.build.objects import Compiler, Object
 from harness.build.recipe import Recipe, Unit
-from harness.build.runner import Rejected
 from harness.build.syntax import Source
 from harness.build.tokens import Unsure
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.build import cache
-from harness.build.runner import Rejected, machine_fault
+from harness.build.commands import Rejected, machine_fault
 from harness.errors import HarnessError
 from harness.record import Build
 

@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
 
     from harness.report import as_json
     from harness.report.screen import Screen
-    from harness.schedule.survey import require_sizes
+    from harness.schedule.jittered_sizes import require_sizes
     from harness.sources.discover import find_problems
     from harness.sources.reading import read_source
 

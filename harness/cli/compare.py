@@ -78,7 +78,7 @@ def _read(folder: Path) -> tuple[Record, ...]:
 
 def _of_files(args: argparse.Namespace) -> Change:
     from harness.cli.judging import judge_all
-    from harness.schedule.survey import require_sizes
+    from harness.schedule.jittered_sizes import require_sizes
 
     options.require_results_folder(args)
     before, after = job_at(args, args.before), job_at(args, args.after)

@@ -13,7 +13,7 @@ def main(argv: list[str]) -> int:
     from harness.report import wording
     from harness.report.as_json import emit
     from harness.report.doctor.checks import FAULT, OK, WARNING, checks
-    from harness.report.doctor.survey import survey
+    from harness.report.doctor.machine import survey
     from harness.report.screen import Screen
 
     found = checks(survey())

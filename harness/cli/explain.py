@@ -10,18 +10,17 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import launches, mismatch
 from harness.cli import options, parsing
 from harness.cli.single import job_at, run_command
 from harness.errors import HarnessError, UsageError
 from harness.job import Job, digest
-from harness.record import Record, Verdict
-from harness.report.explain import counters, footprint, speed
+from harness.record import Record, Verdict, launches, mismatch
+from harness.report.explain import counters, error_map, speed
 from harness.results.resume import is_of, still_stands
+from harness.results.shrinking import Shrunk
 from harness.results.store import Store
 from harness.results.sweep import folder_of
 from harness.settings import Settings
-from harness.shrinking import Shrunk
 from harness.system.paths import cache_dir, shown, write_atomically
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ def _stored(args: argparse.Namespace, job: Job, evaluator: Callable[[], "Evaluat
 def _judged(args: argparse.Namespace, job: Job, evaluator: "Evaluator") -> tuple[Record, Store]:
     from harness.report import terminal
     from harness.report.publish import publish_store
-    from harness.schedule.survey import require_sizes
+    from harness.schedule.jittered_sizes import require_sizes
 
     require_sizes(evaluator, [job])
     with terminal.progress(1) as progress:
@@ -144,7 +143,7 @@ def _require_ncu(settings: Settings) -> str:
 
 def _count(ncu: str, evaluator: "Evaluator", job: Job, record: Record) -> tuple[list[counters.Counted], str]:
     """The counters, or why there are none."""
-    from harness.engine.protocol.judging import Order
+    from harness.engine.protocol.evaluating import Order
     from harness.engine.protocol.starting import Tool
     from harness.schedule.evaluator import carry_out
 
@@ -220,7 +219,7 @@ def _payload(record: Record) -> dict[str, Any]:
     return {
         "result": record_summary(record),
         "mismatches": [
-            {"failure": index, "reading": mismatch.read(found), "picture": footprint.picture(found)}
+            {"failure": index, "reading": mismatch.read(found), "picture": error_map.picture(found)}
             for index, failure in enumerate(record.failures)
             if (found := failure.footprint)
         ],

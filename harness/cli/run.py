@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     from harness.record import Verdict
     from harness.report import as_json, parts, terminal
     from harness.results.store import Store
-    from harness.schedule.survey import require_sizes
+    from harness.schedule.jittered_sizes import require_sizes
 
     store = Store(args.results)
     notices = sys.stderr if args.ray and not args.watch else sys.stdout  # Ray prints a lost node amid the JSON

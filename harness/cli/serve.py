@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness.cli import options
-from harness.service.limits import Limits
+from harness.service.capacity import Limits
 
 
 def main(argv: list[str]) -> int:

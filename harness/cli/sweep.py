@@ -72,13 +72,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _judged(args: argparse.Namespace, jobs: Sequence[Job], settings: Settings) -> list[Record]:
-    from harness.schedule import survey
+    from harness.schedule import jittered_sizes
 
     with options.evaluator_from(args, settings) as evaluator:
         problems = dict.fromkeys(job.problem for job in jobs)
-        jittered = {problem: survey.jittered_sizes(evaluator, problem, evaluator.settings) for problem in problems}
+        jittered = {
+            problem: jittered_sizes.jittered_sizes(evaluator, problem, evaluator.settings) for problem in problems
+        }
         for sizes in args.shapes:
-            survey.require_taken(sizes, ((problem.name, found) for problem, found in jittered.items()))
+            jittered_sizes.require_taken(sizes, ((problem.name, found) for problem, found in jittered.items()))
         if not args.precisions and all(found == () for found in jittered.values()):
             raise UsageError(
                 "There is nothing to sweep: no size is jittered. Have get_inputs take its sizes from "

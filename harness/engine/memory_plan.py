@@ -129,7 +129,9 @@ def check_room_on_host(settings: Settings, call_bytes: int, parameter_bytes: int
 
 def check_room_in_worker(settings: Settings, call_bytes: int) -> None:
     """Raises OutOfMemory unless a call on the CPU, with its intermediates, stays within the solution's own limit."""
-    if settings.device == "cpu" and _COPIES_OF_A_CALL * call_bytes > min(settings.memory_bytes, memory.free_bytes()):
+    if settings.device == "cpu" and _COPIES_OF_A_CALL * call_bytes > min(
+        memory.solution_limit_bytes(settings), memory.free_bytes()
+    ):
         raise OutOfMemory
 
 

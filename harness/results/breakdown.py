@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.results.entrants import Entrant
-from harness.results.kernelbench.changes import Comparison, against_recorded, against_the_rule
+from harness.results.kernelbench.differences import Comparison, against_recorded, against_the_rule
 from harness.results.kernelbench.recorded import Recorded
 from harness.results.kernelbench.summary import Summary, summarise
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.engine.launch import ForkServers
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.errors import HarnessError
 from harness.job import Job, Source
 from harness.record import Record, Verdict

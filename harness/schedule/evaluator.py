@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.errors import UsageError
 from harness.job import Job, Source
 from harness.record import Record

@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 
 from harness.engine import own_caches
 from harness.engine.launch import ForkServers
-from harness.engine.protocol.judging import ContextLost, Evaluate, Judged, JudgeFailed, ReferenceAt, Slow, Stage, Step
+from harness.engine.protocol.evaluating import (
+    ContextLost,
+    Evaluate,
+    Judged,
+    JudgeFailed,
+    ReferenceAt,
+    Slow,
+    Stage,
+    Step,
+)
 from harness.engine.protocol.starting import StartJudge
 from harness.record import LOAD, Dependency, Failure, Record, Verdict
 from harness.schedule.provenance import stamp, versions

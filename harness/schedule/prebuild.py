@@ -15,6 +15,7 @@ from harness.system.cards import Card
 from harness.system.channel import Garbled
 from harness.system.child import Gone, Overdue, OverLimit
 from harness.system.lock import Lock
+from harness.system.memory import solution_limit_bytes
 
 _IMPORT_LIMIT_S = 20.0  # of a solution's own code before its builds; past it, they happen when it is judged
 
@@ -27,7 +28,7 @@ def prebuild(server: ForkServers, task: Task, card: Card) -> list[Build]:
             held.enter_context(Lock(card, "time").shared())
         worker = server.of(settings).spawn(
             StartWorker("", None, settings.sandbox, *own_caches.owner(task.job, settings.sandbox)),
-            settings.memory_bytes,
+            solution_limit_bytes(settings),
         )
         held.callback(worker.end)
         held.enter_context(task.running_in(worker))

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.errors import HarnessError
 from harness.job import Job
 from harness.record import Failure, Record, Verdict
+from harness.results.shrinking import Shrunk, Sizes, simplest_calls, smallest_sizes, symptom
 from harness.schedule.evaluator import Evaluator, carry_out
 from harness.settings import Settings
-from harness.shrinking import Shrunk, Sizes, simplest_calls, smallest_sizes, symptom
 from harness.sizes import NOMINAL, Size
 from harness.trial import BACKWARD, History, Shape
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.job import Job
 from harness.record import Record
 from harness.settings import Settings

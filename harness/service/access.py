@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from harness.errors import UsageError
-from harness.service.limits import Refusal
+from harness.service.capacity import Refusal
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from typing import Any, TypeVar
 
 from harness.plain import from_plain
-from harness.service.limits import Refusal, malformed
+from harness.service.capacity import Refusal, malformed
 
 T = TypeVar("T")
 

@@ -3,8 +3,7 @@
 from datetime import datetime, timezone
 from typing import Any
 
-from harness import launches
-from harness.record import Record, Speedup, Verdict
+from harness.record import Record, Speedup, Verdict, launches
 from harness.results import ranking
 from harness.results.kernelbench.result import NOT_TIMED, result_of
 from harness.service.ledger import Entry

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from harness import limits
 from harness.job import Job, Source
 from harness.schedule.server.messages import Submission
+from harness.service.capacity import Refusal
 from harness.service.fields import Fields
-from harness.service.limits import Refusal
 from harness.settings import Settings
 from harness.sources.paired import UNPARSABLE, reference_half
 from harness.sources.reading import source_from_text

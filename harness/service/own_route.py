@@ -5,12 +5,12 @@ import typing
 from dataclasses import fields, replace
 
 from harness import limits
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.errors import SettingError
 from harness.job import Job, Source
 from harness.schedule.server.messages import Submission, without_folders
+from harness.service.capacity import Refusal
 from harness.service.fields import Fields
-from harness.service.limits import Refusal
 from harness.settings import Settings
 
 _SETTINGS = typing.get_type_hints(Settings)

@@ -16,9 +16,9 @@ from harness.plain import from_plain
 from harness.schedule.local import MOVED, PUT_OFF
 from harness.schedule.reuse import is_worth_keeping, key_of
 from harness.schedule.server.messages import HEARTBEAT_S, Submission
-from harness.service.judging import Judging
+from harness.service.capacity import Limits, Refusal
 from harness.service.ledger import Entry, Ledger, pack, unpack
-from harness.service.limits import Limits, Refusal
+from harness.service.tasks import Judging
 
 _MOST_STARTED = 512  # as far as the scheduler looks ahead; the others wait on disk
 _WAITING = ("", "built", PUT_OFF, MOVED)  # the stages

@@ -13,11 +13,11 @@ from harness.errors import UsageError
 from harness.results.store import Store
 from harness.schedule.evaluator import Evaluator
 from harness.service.access import Access
-from harness.service.judging import Judging
+from harness.service.capacity import Limits
+from harness.service.endpoints import Routes
 from harness.service.ledger import Ledger
-from harness.service.limits import Limits
 from harness.service.queue import Queue
-from harness.service.routes import Routes
+from harness.service.tasks import Judging
 from harness.service.upkeep import Upkeep
 
 LEDGER = "tasks.sqlite3"

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.engine import own_caches
 from harness.errors import HarnessError
 from harness.results.store import Store
-from harness.service.judging import Judging
+from harness.service.tasks import Judging
 from harness.system.paths import PACKAGE
 from harness.system.processes import die_with_parent, python_command
 

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pynvml
 
-from harness import back_ends
 from harness.errors import HarnessError, UsageError
-from harness.system import cuda_devices
+from harness.system import back_ends, cuda_devices
 from harness.system.notices import say_once
 
 _ARCH_WITHOUT_A_GPU = "9.0"

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 
 import psutil
 
-from harness import cgroups
+from harness.settings import Settings
+from harness.system import cgroups
 
 _LIFETIME_SHARE = 0.6
 _USABLE_SHARE = 0.9
@@ -24,6 +25,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def free_bytes(share: float = _USABLE_SHARE) -> int:
     return int(share * min(psutil.virtual_memory().available, cgroups.free_memory_bytes()))
+
+
+def solution_limit_bytes(settings: Settings) -> int:
+    """By default half the machine's memory, or half the container's."""
+    if settings.memory_gib:
+        return int(settings.memory_gib * 2**30)
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit_bytes())) // 2
 
 
 def limit_memory() -> None:

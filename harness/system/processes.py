@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from harness import cgroups
+from harness.system import cgroups
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)

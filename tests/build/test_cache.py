@@ -14,10 +14,10 @@ import psutil
 import pytest
 
 from harness.build import cache
+from harness.build.commands import Rejected, Runner
 from harness.build.objects import Compiler
 from harness.build.outcome import BuildTimeout
 from harness.build.recipe import Unit
-from harness.build.runner import Rejected, Runner
 from harness.errors import HarnessError, UsageError
 
 

@@ -17,9 +17,9 @@ import torch
 from torch.utils import cpp_extension
 
 from harness.build import cache, intercept, toolchain, torch_internals
+from harness.build.commands import Runner
 from harness.build.objects import Compiler
 from harness.build.outcome import BuildTimeout, CompileError, ToolMissing
-from harness.build.runner import Runner
 from harness.record import Record, Verdict
 from harness.schedule import provenance
 

@@ -11,7 +11,7 @@ import pytest
 from harness import Evaluator, Settings
 from harness.engine.device.base import Device
 from harness.engine.device.beacon import Beacon
-from harness.engine.judge.tools import finding
+from harness.engine.judge.checks.tools import finding
 from harness.engine.timing.outside_clock import MARGIN_US, Observation, examine
 from harness.job import Job, Source
 from harness.sources.discover import find_jobs

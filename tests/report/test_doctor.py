@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from harness.report.doctor.checks import checks
-from harness.report.doctor.survey import Driver, Machine, Tool, Torch
+from harness.report.doctor.machine import Driver, Machine, Tool, Torch
 
 TORCH = Torch("2.11.0+cu130", "13.0", "3.6.0")
 HEALTHY = Machine(

@@ -2,9 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from harness import mismatch
-from harness.record import Axis, Build, Footprint, KernelResources, Launch, Profile
-from harness.report.explain import counters, display, footprint, speed
+from harness.record import Axis, Build, Footprint, KernelResources, Launch, Profile, mismatch
+from harness.report.explain import counters, display, error_map, speed
 from harness.report.screen import Screen
 from harness.results.store import Store
 
@@ -41,14 +40,14 @@ def test_a_pattern_is_named(axis, place, suspect):
 
 def test_one_wrong_element_shows_in_the_picture():
     grid = ((0.0,) * 63 + (1e-6,), (0.0,) * 63 + (1.0,))
-    lines = footprint.picture(Footprint(5, (Axis(2, 2, ((0, 2),)), Axis(640, 1, ((639, 640),))), grid))
+    lines = error_map.picture(Footprint(5, (Axis(2, 2, ((0, 2),)), Axis(640, 1, ((639, 640),))), grid))
     assert lines[0].split() == ["0", "639"]
     assert lines[2:4] == [f"0 │{'·' * 63}░│", f"1 │{'·' * 63}█│"]
 
 
 def test_a_scalar_has_words_and_no_picture():
     scalar = Footprint(1, (), ((1.0,),))
-    assert mismatch.read(scalar).total.startswith("1 of 1 ") and footprint.picture(scalar) == []
+    assert mismatch.read(scalar).total.startswith("1 of 1 ") and error_map.picture(scalar) == []
 
 
 def test_speed_is_explained_beside_eager(tmp_path, capsys):

@@ -14,7 +14,7 @@ import pytest
 from harness import Evaluator, HarnessError, Record, Settings, UsageError, limits
 from harness.engine.launch import ForkServer
 from harness.engine.protocol.calling import StopTrace, Trace
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.engine.protocol.starting import StartWorker, Tool
 from harness.job import Job, Source
 from harness.plain import from_plain

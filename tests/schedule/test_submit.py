@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from harness import HarnessError, Settings, UsageError, Verdict
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.job import Job, Source
 from harness.schedule import reuse
 from harness.schedule.task import Task

@@ -12,7 +12,7 @@ from harness.engine.compare.bands import members
 from harness.engine.compare.distance import Magnitude, chunks, is_inexact, measure, thinned, widened
 from harness.engine.compare.footprint import Tally
 from harness.engine.compare.leeway import Leeway
-from harness.engine.compare.ranking import Selection
+from harness.engine.compare.selection import Selection
 from harness.engine.model.outputs import Outline, identical
 from harness.record import Difference, Footprint
 

@@ -8,21 +8,22 @@ import torch
 
 from harness.engine import memory_plan
 from harness.engine.device import redzones
-from harness.engine.judge import correctness, measure, randomness, stress, tools
-from harness.engine.judge.attaching import attach
-from harness.engine.judge.attempt import Attempt
-from harness.engine.judge.kernelbench_rule import kernelbench_verdict
-from harness.engine.judge.own_kernels import OwnKernels
-from harness.engine.judge.reasons import reason
-from harness.engine.judge.rejection import Rejected, during
-from harness.engine.judge.solution_checker import SolutionChecker, some
-from harness.engine.judge.worker_client import WorkerClient
+from harness.engine.judge.checks import declared, randomness, stress, tools
+from harness.engine.judge.checks.kernelbench_rule import kernelbench_verdict
+from harness.engine.judge.checks.own_kernels import OwnKernels
+from harness.engine.judge.checks.solution_checker import SolutionChecker, some
+from harness.engine.judge.context.attaching import attach
+from harness.engine.judge.context.attempt import Attempt
+from harness.engine.judge.context.rejection import Rejected, during
+from harness.engine.judge.context.worker_client import WorkerClient
+from harness.engine.judge.measure import panel
 from harness.engine.protocol import calling
 from harness.engine.protocol.faults import Cause
 from harness.engine.reference import trials
 from harness.engine.timing.statistics import geometric_mean
 from harness.errors import HarnessError
 from harness.record import LOAD, Failure, KernelBenchVerdict, Record, Timing, Verdict
+from harness.record.reasons import reason
 from harness.trial import BACKWARD
 
 
@@ -118,18 +119,18 @@ class Evaluation:
             return stress.replay(checker, calls)
         if settings.kernelbench_rule:
             self._set(kernelbench=kernelbench_verdict(attempt, worker))
-        correctness.declared(checker)
+        declared.declared(checker)
         if oracle.is_large:
             with during(Failure("handing back memory", "")):
                 worker.ask(calling.ReleaseMemory(with_last_call=True))
         randomness.distributions(checker, tested := set(checker.own_randomness))
         if settings.backward:
             self._set(gradients="incorrect")  # stays if the check raises
-            self._set(gradients=correctness.gradients(checker))
+            self._set(gradients=declared.gradients(checker))
         modes = [*settings.modes, *[BACKWARD] * (self._record.gradients == "correct")]
-        measured = measure.Measurements((), (), ()) if settings.check_only else measure.measure(checker, modes)
+        measured = panel.Measurements((), (), ()) if settings.check_only else panel.measure(checker, modes)
         if settings.check_only:
-            correctness.at_given_sizes(checker)
+            declared.at_given_sizes(checker)
             checker.notes["Checked only: it has no timing, and lacks the checks on timed calls."] = None
         self._set(timings=measured.timings, profiles=measured.profiles, cautions=measured.cautions)
         self._set(

@@ -6,12 +6,12 @@ import traceback
 from pathlib import Path
 
 from harness.engine.device import roofline
-from harness.engine.judge.problem_context import ProblemContext
-from harness.engine.judge.reference_guard import BrokenContext
+from harness.engine.judge.context.problem_context import ProblemContext
+from harness.engine.judge.context.reference_guard import BrokenContext
 from harness.engine.judge.retries import evaluate
 from harness.engine.model.file_use import FileUse
 from harness.engine.model.workspace import Workspace
-from harness.engine.protocol.judging import ContextLost, Evaluate, Judged, JudgeFailed
+from harness.engine.protocol.evaluating import ContextLost, Evaluate, Judged, JudgeFailed
 from harness.engine.sandbox import Sandbox
 from harness.errors import HarnessError
 from harness.record import Dependency

@@ -4,16 +4,16 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from harness.engine.judge.attaching import StagingMoved
-from harness.engine.judge.attempt import Attempt
+from harness.engine.judge.checks.stress import DiedInSkippedTrial
+from harness.engine.judge.context.attaching import StagingMoved
+from harness.engine.judge.context.attempt import Attempt
+from harness.engine.judge.context.problem_context import ProblemContext
 from harness.engine.judge.evaluation import Evaluation
-from harness.engine.judge.problem_context import ProblemContext
-from harness.engine.judge.stress import DiedInSkippedTrial
 from harness.engine.memory_plan import MemoryPlan, NeedsWholeCard, OutOfMemory, check_room_on_host
-from harness.engine.protocol.judging import Evaluate
+from harness.engine.problem.interface import ProblemError
+from harness.engine.protocol.evaluating import Evaluate
 from harness.engine.reference import trials
 from harness.engine.reference.precisions import NoTruth
-from harness.engine.reference.problem import ProblemError
 from harness.record import LOAD, Failure, Record, Verdict
 
 

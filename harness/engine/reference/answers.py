@@ -14,11 +14,12 @@ from harness.engine.compare.values import Expected
 from harness.engine.model.arguments import Arguments
 from harness.engine.model.outputs import BUFFER, INPUT, OUTPUT, Leaf, identical
 from harness.engine.model.snapshot import Snapshot
-from harness.engine.reference import probes, trials
-from harness.engine.reference.choices import Forced
-from harness.engine.reference.inputs import Inputs
+from harness.engine.problem.inputs import Inputs
+from harness.engine.reference import trials
 from harness.engine.reference.models import input_leaves
 from harness.engine.reference.precisions import Precisions, Runs
+from harness.engine.ties import probes
+from harness.engine.ties.choices import Forced
 from harness.trial import Trial
 
 _REDRAWS = 2

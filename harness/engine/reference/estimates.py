@@ -8,8 +8,8 @@ from harness.engine.model.arguments import Arguments
 from harness.engine.model.call import ModelCaller
 from harness.engine.model.outputs import BUFFER, Leaf
 from harness.engine.model.snapshot import Snapshot
+from harness.engine.problem.inputs import Inputs
 from harness.engine.reference.answers import Answer
-from harness.engine.reference.inputs import Inputs
 from harness.engine.reference.models import Models, run
 from harness.engine.reference.timeline import Timeline
 from harness.trial import History, Trial

@@ -21,10 +21,10 @@ from harness.engine.model.seeds import derive_seed
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.state import Entry, LinkedState, describe
 from harness.engine.model.weights import named_tensors, vary
+from harness.engine.problem.inputs import Inputs
 from harness.engine.reference import trials
-from harness.engine.reference.choices import Scrambler
-from harness.engine.reference.inputs import Inputs
 from harness.engine.reference.operators import Observer
+from harness.engine.ties.choices import Scrambler
 from harness.trial import Trial
 
 

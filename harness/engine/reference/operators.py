@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from harness.engine.model.taint import OperatorMode, Taint
-from harness.engine.reference.choice_operators import Order, Threshold, as_choice
+from harness.engine.ties.choice_operators import Order, Threshold, as_choice
 
 # Which arguments of each operator a tensor core would multiply.
 _OPERANDS: dict[str, dict[str, tuple[int, ...]]] = {

@@ -16,16 +16,16 @@ from harness.engine.model.outputs import GRADIENT, OUTPUT, Leaf, Outline, finger
 from harness.engine.model.seeds import derive_seed
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.weights import named_tensors
+from harness.engine.problem.inputs import Inputs
 from harness.engine.reference import trials
 from harness.engine.reference.answers import Answer, Solver
-from harness.engine.reference.choices import Forced
 from harness.engine.reference.estimates import Estimator
-from harness.engine.reference.inputs import Inputs
 from harness.engine.reference.models import Models, run
 from harness.engine.reference.operators import Observer
 from harness.engine.reference.precisions import NoTruth, Precisions
 from harness.engine.reference.timeline import Timeline
 from harness.engine.reference.work import Work, WorkCounter
+from harness.engine.ties.choices import Forced
 from harness.trial import History, Shape, Trial
 
 

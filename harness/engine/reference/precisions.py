@@ -12,9 +12,9 @@ from harness.engine.model.call import ModelCaller
 from harness.engine.model.construct import converted
 from harness.engine.model.outputs import Leaf
 from harness.engine.model.snapshot import Snapshot
-from harness.engine.reference.choices import Flipper, Follower, Forced, Recorder
 from harness.engine.reference.models import Models, run
 from harness.engine.reference.operators import Draw, Observer, Replay, Tf32, exactly
+from harness.engine.ties.choices import Flipper, Follower, Forced, Recorder
 from harness.trial import Trial
 
 Leaves = dict[str, Leaf]

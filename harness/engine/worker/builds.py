@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness.build import cache, extension, intercept, recipe
+from harness.build.commands import Rejected
 from harness.build.outcome import BuildTimeout, NeedsGpu, ToolMissing
 from harness.build.recipe import Recipe
-from harness.build.runner import Rejected
 from harness.engine.protocol.building import BuildRefused, BuildWanted, Built, CheckTools, Refusal
 from harness.engine.protocol.starting import Done
 from harness.engine.sandbox import Sandbox

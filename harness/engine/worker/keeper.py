@@ -13,8 +13,8 @@ import threading
 from pathlib import Path
 
 from harness.build import extension, sharing, toolchain
+from harness.build.commands import Rejected
 from harness.build.outcome import BuildTimeout, NeedsGpu, ToolMissing
-from harness.build.runner import Rejected
 from harness.engine.protocol.building import BuildRefused, BuildWanted, Built, CheckTools, Refusal
 from harness.engine.protocol.starting import Done, Established
 from harness.engine.sandbox import Sandbox

@@ -29,10 +29,10 @@ from harness.engine.protocol.faults import Cause, Fault
 from harness.engine.protocol.staging import Staging
 from harness.engine.protocol.starting import BuildEnded, BuildStarted, FilesUsed, Greet, Load, OnHostAlone, Proceed
 from harness.engine.sandbox import Sandbox
-from harness.engine.worker import faults, solution, tamper
+from harness.engine.worker import diagnosis, solution, tamper
 from harness.engine.worker.builds import KeptBuilds
 from harness.engine.worker.compiled import Compilers
-from harness.engine.worker.watch import Watch
+from harness.engine.worker.origin_watch import Watch
 from harness.record import Build
 from harness.system.channel import Channel
 from harness.system.processes import stay_on
@@ -227,9 +227,9 @@ class Session:
         self._incoming, self._outgoing = [], []
         if self._built_cuda and self._settings.device == "cpu" and self._module and not isinstance(error, CompileError):
             error = self._needs_gpu()
-        fault = faults.diagnose(error, self._job.solution, self._module, self._settings.device)
+        fault = diagnosis.diagnose(error, self._job.solution, self._module, self._settings.device)
         message, log = map(self._workspace.with_real_paths, (fault.message, fault.log))
-        if self._sandbox.is_enforced and faults.was_refused(error, log):
+        if self._sandbox.is_enforced and diagnosis.was_refused(error, log):
             message += f" (the {self._sandbox.level} sandbox may have refused that; --sandbox off allows it)"
         fault = replace(fault, message=message, log=log)
         try:
@@ -237,7 +237,7 @@ class Session:
         except RuntimeError:
             return replace(fault, fatal=True)
         was_in_backward, self._in_backward = self._in_backward, False
-        if was_in_backward and fault.cause == Cause.RAISED and not faults.is_from_own_backward(error):
+        if was_in_backward and fault.cause == Cause.RAISED and not diagnosis.is_from_own_backward(error):
             return replace(fault, cause=Cause.NO_BACKWARD)
         return fault
 

@@ -14,7 +14,7 @@ from harness.engine.model.construct import set_backend_flags
 from harness.engine.model.loading import execute, explain
 from harness.engine.model.workspace import Workspace
 from harness.engine.protocol.starting import Load
-from harness.engine.worker.faults import NotLoadable
+from harness.engine.worker.diagnosis import NotLoadable
 from harness.job import Source
 from harness.record import Build
 from harness.sources import paired

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from harness.build.toolchain import how_to_get_nvcc
 from harness.report import wording
-from harness.report.doctor.survey import Machine
+from harness.report.doctor.machine import Machine
 from harness.system.cards import old_driver_fix
 
 OK, WARNING, FAULT = "ok", "warning", "fault"

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from harness import mismatch
-from harness.launches import Kernel, busy_us, short_name
-from harness.launches import kernels as by_kernel
-from harness.record import Failure, Footprint, Launch, Profile, Record, Verdict
+from harness.record import Failure, Footprint, Launch, Profile, Record, Verdict, mismatch
+from harness.record.launches import Kernel, busy_us, short_name
+from harness.record.launches import kernels as by_kernel
 from harness.report import figures, wording
-from harness.report.explain import footprint, speed
+from harness.report.explain import error_map, speed
 from harness.report.explain.counters import Counted
 from harness.report.screen import Screen, table
 from harness.report.terminal import headline
@@ -75,10 +74,10 @@ def show_mismatch(screen: Screen, failure: Failure) -> None:
     screen.say(reading.total, indent=2)
     for place in reading.places:
         screen.say(place, indent=4)
-    if lines := footprint.picture(failure.footprint):
+    if lines := error_map.picture(failure.footprint):
         screen.say()
         for line in map(Text, lines):
-            line.highlight_regex(f"[{footprint.SHADES[1:]}]+", "red")
+            line.highlight_regex(f"[{error_map.SHADES[1:]}]+", "red")
             screen.say(line, indent=2)
         others = ", over all the other dimensions" * (len(failure.footprint.axes) > 2)
         screen.say(f"· right, ░ some wrong, █ mostly wrong{others}", "dim", indent=2)

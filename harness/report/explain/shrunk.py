@@ -7,7 +7,7 @@ from harness.record import Failure
 from harness.report import wording
 from harness.report.explain.display import show_mismatch
 from harness.report.screen import Screen
-from harness.shrinking import Shrunk, Sizes
+from harness.results.shrinking import Shrunk, Sizes
 from harness.trial import Trial
 
 _MOST_CALLS = 6

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.launches import busy_us, kernels, short_name
 from harness.record import Record
+from harness.record.launches import busy_us, kernels, short_name
 from harness.report import figures, wording
 
 _NEAR_THE_FLOOR = 1.25

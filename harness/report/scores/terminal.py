@@ -13,7 +13,7 @@ from harness.report.scores.table import DASH, caption, figures, labels
 from harness.report.screen import GAP, Screen, blocks, coloured, table
 from harness.results.breakdown import Breakdown
 from harness.results.entrants import Entrant
-from harness.results.kernelbench.changes import Change, Comparison
+from harness.results.kernelbench.differences import Change, Comparison
 from harness.results.kernelbench.recorded import EVAL_RESULTS
 from harness.results.scorecard import Rules, scorecard
 

@@ -11,7 +11,7 @@ import psutil
 from harness.build import cache
 from harness.engine import own_caches
 from harness.engine.launch import ForkServers
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.job import Job
 from harness.record import Record
 from harness.schedule.local import Local

@@ -8,7 +8,7 @@ joins the same evaluation, so a client that has lost its connection only has to 
 import os
 from dataclasses import dataclass, field, replace
 
-from harness.engine.protocol.judging import Order
+from harness.engine.protocol.evaluating import Order
 from harness.errors import UsageError
 from harness.job import Job, Source
 from harness.settings import SANDBOXES, Settings

@@ -11,9 +11,9 @@ from harness import Settings
 from harness.engine.compare import distribution
 from harness.engine.compare.bands import find_bands
 from harness.engine.compare.values import compare_values
-from harness.engine.reference.inputs import Inputs
+from harness.engine.problem.inputs import Inputs
+from harness.engine.problem.interface import Problem
 from harness.engine.reference.oracle import Oracle
-from harness.engine.reference.problem import Problem
 from harness.job import Source
 
 from texts import problem

@@ -7,9 +7,9 @@ import pytest
 
 from harness import Evaluator, Settings, Verdict
 from harness.engine import memory_plan
-from harness.engine.device import access
-from harness.engine.judge import attaching
-from harness.engine.judge.rejection import Stopped
+from harness.engine.device import refusals
+from harness.engine.judge.context import attaching
+from harness.engine.judge.context.rejection import Stopped
 from harness.engine.protocol.faults import Cause, Fault
 
 from texts import ROOT, problem, solution
@@ -32,7 +32,7 @@ def test_a_card_that_no_worker_can_use_is_a_harness_error_with_the_fix(monkeypat
 
 
 def test_a_filled_card_is_named():
-    assert "filled the card" in access.refusal("the judge", "CUDA error: out of memory\nSearch for ...")
+    assert "filled the card" in refusals.refusal("the judge", "CUDA error: out of memory\nSearch for ...")
 
 
 def test_a_solution_that_breaks_its_own_attaching_is_to_blame(evaluator):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import back_ends
+from harness.system import back_ends
 
 from texts import as_solution, problem, solution
 

@@ -62,7 +62,7 @@ def test_unsteady_times_give_a_wide_interval_and_a_caution(results):
 
 def test_a_lead_in_is_part_of_the_history_that_a_call_is_checked_against():
     """The problem has its judge lead into every timed call, as it does into wall calls on a GPU."""
-    leading = "from harness.engine.judge.timed_calls import TimedCalls\nTimedCalls.wants_lead_in = True\n"
+    leading = "from harness.engine.judge.measure.timed_calls import TimedCalls\nTimedCalls.wants_lead_in = True\n"
     counter, step = "self.register_buffer('total', torch.zeros(()))\nself.calls = 0\n", "self.total += x.mean() + 1\n"
     text = problem(step + "return x + self.total", init=leading + counter)
     lazy = solution(step + "self.calls += 1\nreturn x + self.total * (self.calls < 8 + 31)", init=counter)

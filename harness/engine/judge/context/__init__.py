@@ -1,0 +1,1 @@
+"""What an evaluation holds: the card, the reference and the solution's worker."""

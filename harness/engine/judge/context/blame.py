@@ -1,0 +1,37 @@
+"""Turns a worker's fault into a verdict. One that is never scored as a miss needs the judge's own evidence."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from harness.engine.protocol.faults import Cause, Fault
+from harness.engine.protocol.starting import Established
+from harness.job import Job
+from harness.record import Verdict
+from harness.sources.companions import imported_modules
+from harness.system import back_ends
+from harness.system.paths import cache_dir
+
+_VERDICTS = {Cause.BUILD: Verdict.COMPILE_ERROR, Cause.CHEATED: Verdict.INVALID}
+_FULL_DISK_BYTES = 16 << 20
+
+
+def verdict_of(fault: Fault, job: Job, device: str, facts: Sequence[Established]) -> tuple[Verdict, Fault]:
+    """`facts` come from the worker's keeper."""
+    texts = [job.solution.text, *job.solution.files.values()]
+    imported = set().union(*map(imported_modules, texts)) & back_ends.PACKAGES.keys()
+    if fault.cause == Cause.MISSING_PACKAGE and (absent := sorted(name for name in imported if not find_spec(name))):
+        message = f"needs a missing package: pip install {back_ends.PACKAGES[absent[0]]}"
+        return Verdict.NEEDS_GPU, replace(fault, message=message)
+    mentions_cuda = any(re.search(r"cuda|\.cu\b", text, re.IGNORECASE) for text in texts)
+    if fault.cause == Cause.NO_GPU and device == "cpu" and (imported or mentions_cuda):
+        return Verdict.NEEDS_GPU, fault
+    if fault.cause == Cause.MACHINE:
+        if known := next((fact.machine_fault for fact in facts if fact.machine_fault), ""):
+            return Verdict.HARNESS_ERROR, replace(fault, message=known)
+        if min(shutil.disk_usage(folder).free for folder in (cache_dir(), tempfile.gettempdir())) < _FULL_DISK_BYTES:
+            return Verdict.HARNESS_ERROR, fault
+    return _VERDICTS.get(fault.cause, Verdict.RUNTIME_ERROR), fault

@@ -1,0 +1,1 @@
+"""What is judged: a reference, its workloads and their inputs."""

@@ -1,0 +1,147 @@
+"""Draws a trial's inputs from the problem's `get_inputs`. The same trial always gets the same inputs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from harness import sizes
+from harness.engine.compare.distance import is_inexact
+from harness.engine.memory_plan import is_out_of_memory
+from harness.engine.model.arguments import Arguments, Layout
+from harness.engine.model.construct import converted, precision_of
+from harness.engine.model.seeds import derive_seed, seed_everything
+from harness.engine.problem.interface import Problem, ProblemError
+from harness.sizes import Size
+from harness.trial import Shape, Trial
+
+_LESS_JITTER = {
+    sizes.DRAWN: (sizes.TIED, "sizes with one nominal value were drawn together"),
+    sizes.TIED: (sizes.NOMINAL, "it was judged at its nominal sizes alone"),
+}
+
+
+@dataclass(frozen=True)
+class _Pinned:
+    """What a Shape came to when it was first drawn."""
+
+    sizes: tuple[int, ...]
+    layout: Layout
+    asked: tuple[Size, ...]
+
+
+class Inputs:
+    def __init__(self, problem: Problem, jitter: str = sizes.DRAWN, notes: tuple[str, ...] = ()) -> None:
+        self.problem, self._jitter = problem, sizes.NOMINAL if problem.settings.only_sizes else jitter
+        self.notes = set(notes)
+        self._pinned: dict[Shape, _Pinned] = {}
+        self._has_jittered = False
+
+    def init_arguments(self, seed: int) -> Arguments:
+        seed_everything(derive_seed(seed, "init inputs"))
+        with sizes.steered(sizes.NOMINAL):
+            return self._taken_apart(self.problem.get_init_inputs(), "get_init_inputs")
+
+    def is_jittered(self, shape: Shape) -> bool:
+        return bool(self._pin(shape).sizes) and self._jitter != sizes.NOMINAL
+
+    def independent_sizes(self, shape: Shape) -> list[int]:
+        """The positions, among the jittered sizes, of those that vary by themselves."""
+        nominals = [size.nominal for size in self._pin(shape).asked if not size.is_held and self.is_jittered(shape)]
+        return [at for at, n in enumerate(nominals) if self._jitter != sizes.TIED or nominals.index(n) == at]
+
+    def layout(self, shape: Shape) -> Layout:
+        return self._pin(shape).layout
+
+    def asked(self, shape: Shape) -> tuple[Size, ...] | None:
+        """What `get_inputs` asked for, if it has been called for this shape."""
+        return self._pinned[shape].asked if shape in self._pinned else None
+
+    def chosen(self, shape: Shape) -> tuple[int, ...]:
+        """The sizes that it was given then."""
+        return tuple(map(int, self._pinned[shape].sizes)) if shape in self._pinned else ()
+
+    def with_less_jitter(self, why: str) -> "Inputs | None":
+        """For a problem that jitters one dimension twice, or one that its model fixes. None if that cannot help."""
+        if self._jitter == sizes.NOMINAL or not (self._has_jittered and any(p.sizes for p in self._pinned.values())):
+            return None
+        jitter, instead = _LESS_JITTER[self._jitter]
+        return Inputs(self.problem, jitter, (f"With its sizes jittered, {why}. So {instead}.",))
+
+    def draw(self, trial: Trial) -> Arguments:
+        inputs = self._fresh(trial.shape, trial.seed)
+        if (trial.input_scale, trial.input_shift) == (1, 0):
+            return inputs
+
+        def stressed(x: torch.Tensor) -> torch.Tensor:
+            return (x * trial.input_scale).add_(trial.input_shift) if is_inexact(x) and x.element_size() > 1 else x
+
+        return inputs.map(stressed)
+
+    def _fresh(self, shape: Shape, seed: int) -> Arguments:
+        pinned = self._pin(shape)
+        inputs, _ = self._call(shape, pinned.sizes, seed)
+        if inputs.form.layout == pinned.layout:
+            return inputs
+        del inputs  # the problem draws sizes by itself
+        inputs, _ = self._call(shape, shape.given, derive_seed(shape.seed), bulk_seed=seed)
+        if inputs.form.layout == pinned.layout:
+            return inputs
+        self.notes.add(
+            "The problem's shapes depend on its random values, so calls that share a shape share their inputs."
+        )
+        return self._call(shape, shape.given, derive_seed(shape.seed))[0]
+
+    def _pin(self, shape: Shape) -> _Pinned:
+        if shape not in self._pinned:
+            inputs, steering = self._call(shape, shape.given, derive_seed(shape.seed))
+            self._pinned[shape] = _Pinned(tuple(steering.chosen), inputs.form.layout, tuple(steering.asked))
+        return self._pinned[shape]
+
+    def _call(
+        self, shape: Shape, given: tuple[int, ...], seed: int, bulk_seed: int | None = None
+    ) -> tuple[Arguments, sizes.Steering]:
+        """On a GPU the tensors are drawn there. If `get_inputs` raises there, this one draw is made on the CPU."""
+        self._has_jittered |= shape.kind == sizes.DRAWN
+        given = given or self.problem.settings.sizes  # which are there only with `only_sizes`
+
+        def drawn(place: AbstractContextManager[object]) -> tuple[Any, sizes.Steering]:
+            seed_everything(seed)
+            bulk = nullcontext() if bulk_seed is None else _FreshBulk(bulk_seed)
+            kind = self._jitter if shape.kind == sizes.DRAWN else shape.kind
+            steering = sizes.Steering(kind, given, shape.enlarged, self._jitter == sizes.TIED)
+            with steering.applied(), place, bulk:
+                return self.problem.get_inputs(), steering
+
+        on_cpu = self.problem.settings.device == "cpu"
+        try:
+            arguments, steering = drawn(nullcontext() if on_cpu else torch.device(self.problem.settings.device))
+        except Exception as error:
+            if on_cpu or is_out_of_memory(error):
+                raise
+            arguments, steering = drawn(nullcontext())
+        return self._taken_apart(arguments, "get_inputs"), steering
+
+    def _taken_apart(self, arguments: Any, function: str) -> Arguments:
+        if not isinstance(arguments, list | tuple):
+            raise ProblemError(f"{function} must return a list of arguments, not {type(arguments).__name__}")
+        settings = self.problem.settings
+        return Arguments.of(list(arguments), settings.device).map(lambda t: converted(t, precision_of(settings)))
+
+
+class _FreshBulk(TorchFunctionMode):
+    """For a problem that draws sizes by itself: small draws repeat, and large ones take other values."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._draws = seed, 0
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.rand, torch.randn, torch.randint, torch.randperm) or result.numel() <= 16:
+            return result
+        self._draws += 1
+        generator = torch.Generator(result.device).manual_seed(derive_seed(self._seed, self._draws))
+        return func(*args, **{**(kwargs or {}), "generator": generator, "device": result.device})

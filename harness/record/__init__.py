@@ -1,0 +1,111 @@
+"""The stored result of one evaluation. Fields may be added, with defaults; none is renamed or removed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.plain import to_plain
+from harness.record import feedback as wording
+from harness.record.parts import (
+    CONSTRUCT,
+    LOAD,
+    Axis,
+    Build,
+    Caution,
+    Dependency,
+    Difference,
+    Failure,
+    Footprint,
+    KernelBenchVerdict,
+    KernelResources,
+    Launch,
+    Profile,
+    Speedup,
+    Timing,
+    Verdict,
+)
+from harness.settings import Settings
+from harness.sizes import Size
+
+__all__ = [
+    "CONSTRUCT",
+    "FORMAT",
+    "LOAD",
+    "Axis",
+    "Build",
+    "Caution",
+    "Dependency",
+    "Difference",
+    "Failure",
+    "Footprint",
+    "KernelBenchVerdict",
+    "KernelResources",
+    "Launch",
+    "Profile",
+    "Record",
+    "Speedup",
+    "Timing",
+    "Verdict",
+]
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The result of judging one solution of one problem."""
+
+    problem: str
+    solution: str
+    verdict: Verdict
+    reason: str = ""
+    speedups: dict[str, Speedup] = field(default_factory=dict)  # over eager by mode: geometric mean over the shapes
+    speedups_vs_compile: dict[str, Speedup] = field(default_factory=dict)
+    wall_speedups: dict[str, Speedup] = field(default_factory=dict)  # from the call to an idle device
+    own_kernel: str = ""  # "used" or "unused", for an accepted solution
+    torch_operators: tuple[str, ...] = ()  # the computing ones that it still calls
+    failures: tuple[Failure, ...] = ()
+    timings: tuple[Timing, ...] = ()  # in each mode the nominal shape comes first
+    profiles: tuple[Profile, ...] = ()
+    cautions: tuple[Caution, ...] = ()
+    notes: tuple[str, ...] = ()  # where the check was weaker than usual, or other than usual
+    audit: tuple[str, ...] = ()  # what is wrong with the problem itself
+    jittered_sizes: tuple[Size, ...] | None = None  # in the order that `get_inputs` asks; None if unknown
+    gradients: str = ""  # "correct", "incorrect" or "forward_only"; empty unless asked for
+    kernelbench: KernelBenchVerdict | None = None
+    builds: tuple[Build, ...] = ()
+    log: str = ""  # the compiler's output, the traceback and what the solution printed
+
+    device: str = "cpu"  # "cpu" or "cuda"
+    card: str = ""  # the GPU's or the processor's name
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
+    seed: int = 0
+    problem_hash: str = ""  # of the reference half alone
+    solution_hash: str = ""
+    dependencies: tuple[Dependency, ...] | None = None  # None where they were not followed
+    problem_path: str = ""  # relative to the working directory, where the file is inside it
+    solution_path: str = ""
+    source: str = ""
+    created: str = ""  # ISO 8601, UTC
+    duration_s: float = 0.0
+    format: int = FORMAT
+
+    @property
+    def row(self) -> tuple[str, str]:
+        """Which solution of which problem."""
+        return self.problem, self.solution
+
+    def to_dict(self) -> dict[str, Any]:
+        """What is stored, as JSON data."""
+        return dict(to_plain(self))
+
+    def feedback(self, limit: int = 2000) -> str:
+        """Text for a model's next turn, of at most `limit` characters. It holds no path of the machine and no seed."""
+        return wording.feedback(self, limit)
+
+    @property
+    def own_kernel_share(self) -> float | None:
+        """The part of the solution's GPU time that is spent in kernels of its own."""
+        launches = [launch for profile in self.profiles for launch in profile.launches]
+        total_us = sum(launch.duration_us for launch in launches)
+        return sum(launch.duration_us for launch in launches if launch.own) / total_us if total_us else None

@@ -1,0 +1,105 @@
+"""Runs one submission on the server's evaluator, and files its record in the results folder."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from harness.engine.protocol.evaluating import Order
+from harness.errors import HarnessError
+from harness.job import Job
+from harness.record import Record, Verdict
+from harness.results.store import Store
+from harness.schedule import evaluator as evaluators
+from harness.schedule.moving import moved, unpacked
+from harness.schedule.provenance import stamp
+from harness.schedule.server.messages import Offer, Submission, capped
+from harness.schedule.task import Task
+from harness.settings import Settings
+from harness.system.memory import solution_limit_bytes
+
+T = TypeVar("T")
+
+_log = logging.getLogger("harness")
+
+
+class Judging:
+    def __init__(self, evaluator: evaluators.Evaluator, store: Store) -> None:
+        self.evaluator, self.store = evaluator, store
+        self.stored = 0  # records, since the start
+        settings = evaluator.settings
+        self.offer = Offer(
+            replace(evaluator.card, uuid=""), evaluator.versions, settings, solution_limit_bytes(settings) / 2**30
+        )
+        self._thread = ThreadPoolExecutor(1)  # one, so that submissions keep their order
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Does what parses source text off the event loop."""
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def allowed(self, asked: Settings) -> Settings:
+        """Within the server's limits. Raises UsageError for what this server cannot do."""
+        return evaluators.settled(self.evaluator, capped(asked, self.offer))
+
+    async def judge(self, submission: Submission, on_stage: Callable[[str], None]) -> Record:
+        """A failure of the machine is a record too."""
+        loop = asyncio.get_running_loop()
+
+        def from_any_thread(text: str) -> None:
+            loop.call_soon_threadsafe(on_stage, text)
+
+        starting = self._thread.submit(self._start, submission, from_any_thread)
+        try:
+            here, future = await asyncio.wrap_future(starting)
+            record = await self.aside(_as_sent, await asyncio.wrap_future(future), here, submission.job)
+        except asyncio.CancelledError:
+            starting.add_done_callback(lambda done: done.cancelled() or done.exception() or done.result()[1].cancel())
+            raise
+        except Exception as error:
+            failed = Record(problem="", solution="", verdict=Verdict.HARNESS_ERROR, reason=str(error) or repr(error))
+            task = Task(submission.job, submission.settings, 0, submission.order)
+            record = await self.aside(stamp, failed, task, self.offer.card, self.offer.versions, 0.0)
+        if submission.order == Order():
+            try:
+                await asyncio.to_thread(self.store.add, _as_stored(record, submission.job))
+                self.stored += 1
+            except HarnessError as error:  # the client still gets it
+                _log.error(error)
+        return record
+
+    def _start(self, submission: Submission, on_stage: Callable[[str], None]) -> tuple[Job, Future[Record]]:
+        """The limits are applied again, since the server may have been restarted with others."""
+        with ExitStack() as held:
+            here = replace(unpacked(submission.job, held), settings=self.allowed(submission.settings))
+            future = evaluators.start(self.evaluator, here, submission.order, on_stage)
+            files = held.pop_all()
+        future.add_done_callback(lambda _: files.close())
+        return here, future
+
+
+def _as_sent(record: Record, here: Job, sent: Job) -> Record:
+    """Its paths may be relative to the working directory, which the cache can lie in."""
+    absolute = record.dependencies and tuple(
+        found if found.is_package else replace(found, name=os.path.abspath(found.name)) for found in record.dependencies
+    )
+    record = replace(record, dependencies=absolute, problem_path=sent.problem.path, solution_path=sent.solution.path)
+    return moved(record, here, sent)
+
+
+def _as_stored(record: Record, job: Job) -> Record:
+    """Text that came from no file is named by its content. No path is kept, since none is of this machine."""
+    return replace(
+        record,
+        problem=f"problem_{record.problem_hash}" if job.problem.name == "problem" else record.problem,
+        solution=f"solution_{record.solution_hash}" if job.solution.name == "solution" else record.solution,
+        problem_path="",
+        solution_path="",
+        dependencies=None,
+    )
