@@ -2,6 +2,7 @@
 
 import itertools
 from datetime import datetime, timedelta, timezone
+from xml.etree import ElementTree
 
 from harness.record import Record, Speedup, Timing, Verdict
 
@@ -43,3 +44,7 @@ def sample(run, number, train=2.0, verdict=Verdict.CORRECT, *, level=1, index=0,
     problem, name = f"{number}_Op{level}", f"{run}/level_{level}_problem_{number}_sample_{index}_kernel"
     paths = {"problem_path": f"kb/level{level}/{problem}.py", "solution_path": f"runs/{name}.py"}
     return record(name, train, problem=problem, verdict=verdict, **paths | fields)
+
+
+def svg_texts(svg):
+    return [node.text for node in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]

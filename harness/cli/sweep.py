@@ -162,7 +162,7 @@ def _read(args: argparse.Namespace, row: tuple[str, str]) -> list[Record]:
 
 
 def _report(args: argparse.Namespace, sweeps: Sequence[Sweep]) -> None:
-    from harness.report import as_json, spreadsheet
+    from harness.report import as_json, drawing, spreadsheet
     from harness.report.screen import Screen
     from harness.report.sweep import grid, plot
 
@@ -172,8 +172,8 @@ def _report(args: argparse.Namespace, sweeps: Sequence[Sweep]) -> None:
             grid.show(screen, sweep, partial(_explain_command, args))
         csv, svg = (folder_of(args.results, sweep.problem) / name for name in ("sweep.csv", "sweep.svg"))
         write_atomically(csv, spreadsheet.render(sweep.in_order()))
-        if picture := plot.render(sweep):
-            write_atomically(svg, picture)
+        if picture := plot.draw(sweep):
+            write_atomically(svg, drawing.as_svg(picture))
         else:
             svg.unlink(missing_ok=True)  # an earlier sweep's would pass for this one's
         cells = [

@@ -1,107 +1,90 @@
 """A results folder as an SVG bar chart: `python -m harness.report.chart RESULTS CHART.svg`."""
 
 import argparse
-import math
-from collections.abc import Iterator, Sequence
-from html import escape
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.errors import HarnessError, UsageError
 from harness.record import Record, Verdict
-from harness.report import figures, wording
+from harness.report import drawing, figures, wording
 from harness.results.ranking import Board, Entry, boards
 from harness.results.store import Store
 from harness.system.paths import write_atomically
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 840, 270, 730, 78, 22
-_LABEL_CHARACTERS = 38
-_STYLE = (
-    "text{font:12px system-ui,-apple-system,'Segoe UI',Helvetica,Arial,sans-serif;fill:#18202b}"
-    ".title{font-size:15px;font-weight:600}.problem{font-weight:600}.muted{fill:#5d6877}"
-    ".paper{fill:#fff;stroke:#e0e4ea}.grid{fill:#e0e4ea}.eager{fill:#5d6877}.compile{fill:#e07b1a}"
-    ".best{fill:#2563d9}.other{fill:#9dbbf2}"
-)
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_ROW_IN, _AXIS_AND_LEGEND_IN = 0.25, 0.7
+_LABEL_CHARACTERS = 34
+_BEST, _OTHER = "#2563d9", "#9dbbf2"
+
+_Line = tuple[str, bool, Entry | None]  # its label, whether that names a problem, and its bar
 
 
-def render(records: Sequence[Record], *, top: int = 5) -> str:
+def draw(records: Sequence[Record], *, top: int = 5) -> "Figure":
     """The `top` solutions of each current problem, on the card with the newest result: a GPU, if there is one."""
     timed = [board for board in boards(records) if board.entries[0].score and not board.outdated]
     if not timed:
         raise UsageError("There is no timed result to draw. Give the folder that holds results.csv, after a run.")
     venue = _venue(max(timed, key=lambda b: (b.device == "cuda", max(entry.record.created for entry in b.entries))))
-    groups = [
-        (board.problem, [entry for entry in board.entries[:top] if entry.score])
-        for board in timed
-        if _venue(board) == venue
-    ]
-    groups.sort(key=lambda group: (-len(group[1]), -_speedups(group[1][0])[0]))
-    longest = max(1, *(max(_speedups(entry)) for _, entries in groups for entry in entries))
-    step = min(m * 10**e for e in range(12) for m in (1, 2, 5) if m * 10**e >= longest / 8)
-    scale = (_RIGHT - _LEFT) / (math.ceil(longest / step) * step)
+    lines = _lines([board for board in timed if _venue(board) == venue], top)
+    with drawing.styled():
+        figure = drawing.new_figure(
+            f"Speedup over eager PyTorch on {venue}",
+            "Geometric mean over the timed modes and shapes",
+            len(lines) * _ROW_IN + _AXIS_AND_LEGEND_IN,
+        )
+        axes = figure.subplots()
+        _draw_bars(axes, {y: entry for y, (_, _, entry) in enumerate(lines) if entry})
+        axes.set_yticks(range(len(lines)), [wording.one_line(name, _LABEL_CHARACTERS) for name, _, _ in lines])
+        for label, (_, is_problem, _) in zip(axes.get_yticklabels(), lines, strict=True):
+            label.set(fontweight="bold" if is_problem else "normal", color="black" if is_problem else drawing.MUTED)
+        axes.set_ylim(len(lines) - 0.4, -0.6)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.grid(axis="x")
+        figure.legend(loc="outside lower right", ncols=2)
+    return figure
 
-    bars, y = [], _TOP
-    for problem, entries in groups:
-        bars.append(_text(16, y + 15, wording.one_line(problem, _LABEL_CHARACTERS - 4), "problem"))
-        y += _ROW * (len(entries) > 1)  # a lone solution shares its problem's line
-        for entry in entries:
-            bars += _bar(entry, y, scale, labelled=len(entries) > 1)
-            y += _ROW
-        y += 6
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" viewBox="0 0 {_WIDTH} {y + 30}" role="img">',
-            f"<title>Speedup over eager PyTorch on {escape(venue)}</title><style>{_STYLE}</style>",
-            f'<rect class="paper" x=".5" y=".5" width="{_WIDTH - 1}" height="{y + 29}" rx="10"/>',
-            _text(16, 28, f"Speedup over eager PyTorch on {venue}", "title"),
-            _text(16, 48, "Geometric mean over the timed modes and shapes", "muted"),
-            *_legend(any(_speedups(entry)[1] for _, entries in groups for entry in entries)),
-            *_axis(range(0, math.ceil(longest / step) * step + 1, step), scale, y),
-            *bars,
-            "</svg>\n",
-        ]
-    )
+
+def _lines(timed: Sequence[Board], top: int) -> list[_Line]:
+    """A problem's name heads its solutions. A lone solution shares its problem's line."""
+    groups = [(board.problem, [entry for entry in board.entries[:top] if entry.score]) for board in timed]
+    lines: list[_Line] = []
+    for problem, entries in sorted(groups, key=lambda group: (-len(group[1]), -_speedup(group[1][0]))):
+        if len(entries) == 1:
+            lines.append((problem, True, entries[0]))
+        else:
+            lines += [(problem, True, None), *((entry.record.solution, False, entry) for entry in entries)]
+    return lines
+
+
+def _draw_bars(axes: "Axes", entries: dict[int, Entry]) -> None:
+    speedups = {y: _speedup(entry) for y, entry in entries.items()}
+    compiled = {
+        y: speedups[y] / against.value
+        for y, entry in entries.items()
+        if (against := figures.score_vs_compile(entry.record))
+    }
+    colours = [_BEST if entry.rank == 1 else _OTHER for entry in entries.values()]
+    axes.barh(list(speedups), list(speedups.values()), height=0.6, color=colours)
+    axes.axvline(1, color=drawing.EAGER, linewidth=1.2, label="eager")
+    if compiled:
+        mark = {"markersize": 15, "markeredgewidth": 2.2, "color": drawing.COMPILE}
+        axes.plot(list(compiled.values()), list(compiled), "|", label="torch.compile", **mark)  # type: ignore[arg-type]
+    for y, entry in entries.items():
+        label = wording.ratio(speedups[y]) + " (fragile)" * (entry.record.verdict == Verdict.FRAGILE)
+        end = max(speedups[y], compiled.get(y, 1), 1)
+        axes.annotate(label, (end, y), (5, 0), textcoords="offset points", verticalalignment="center")
 
 
 def _venue(board: Board) -> str:
     return wording.venue(board.device, board.card, board.yardstick)
 
 
-def _speedups(entry: Entry) -> tuple[float, float]:
-    """The solution's and torch.compile's, over eager. The second is 0 where it was not timed."""
-    value, against_compile = entry.score.value if entry.score else 0, figures.score_vs_compile(entry.record)
-    return value, value / against_compile.value if against_compile else 0
-
-
-def _bar(entry: Entry, y: int, scale: float, *, labelled: bool) -> Iterator[str]:
-    value, compiled = _speedups(entry)
-    if labelled:
-        yield _text(28, y + 15, wording.one_line(entry.record.solution, _LABEL_CHARACTERS - 4), "")
-    yield _rect(_LEFT, y + 4, value * scale, 14, "best" if entry.rank == 1 else "other")
-    yield _rect(_LEFT + scale - 1, y + 1, 2, 20, "eager")
-    if compiled:
-        yield _rect(_LEFT + compiled * scale - 1.5, y + 1, 3, 20, "compile")
-    label = wording.ratio(value) + " (fragile)" * (entry.record.verdict == Verdict.FRAGILE)
-    yield _text(_LEFT + max(value, compiled, 1) * scale + 7, y + 15, label, "")
-
-
-def _axis(ticks: range, scale: float, bottom: int) -> Iterator[str]:
-    for tick in ticks:
-        yield _rect(_LEFT + tick * scale - 0.5, _TOP - 6, 1, bottom - _TOP + 6, "grid")
-        yield _text(_LEFT + tick * scale - 6, bottom + 16, f"{tick}x", "muted")
-
-
-def _legend(with_compile: bool) -> Iterator[str]:
-    for x, kind, name in [(600, "eager", "eager"), (680, "compile", "torch.compile")][: 1 + with_compile]:
-        yield _rect(x, 36, 3, 16, kind)
-        yield _text(x + 9, 48, name, "muted")
-
-
-def _rect(x: float, y: float, width: float, height: float, kind: str) -> str:
-    return f'<rect class="{kind}" x="{x:.1f}" y="{y}" width="{width:.1f}" height="{height}"/>'
-
-
-def _text(x: float, y: float, text: str, kind: str) -> str:
-    return f'<text class="{kind}" x="{x:.1f}" y="{y}">{escape(text)}</text>'
+def _speedup(entry: Entry) -> float:
+    return entry.score.value if entry.score else 0
 
 
 def main() -> None:
@@ -113,7 +96,7 @@ def main() -> None:
     if args.top < 1:
         parser.error("--top must be at least 1")
     try:
-        write_atomically(args.chart, render(Store(args.results).read().records, top=args.top))
+        write_atomically(args.chart, drawing.as_svg(draw(Store(args.results).read().records, top=args.top)))
     except (UsageError, HarnessError) as error:
         parser.error(str(error))
 

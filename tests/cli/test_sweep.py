@@ -39,7 +39,7 @@ def test_a_sweep_shows_where_a_kernel_starts_to_fail(capsys):
         ("2 101", "", False),
     ]
     plot = Path(found["plot"]).read_text()
-    assert "one_block: incorrect" in plot and ">eager<" in plot
+    assert plot.count(">fails<") == 4 and ">one_block<" in plot and ">eager<" in plot
     assert not Path("results/records").exists()
 
     stored = sorted(FOLDER.rglob("*.json"))

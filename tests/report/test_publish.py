@@ -1,15 +1,13 @@
 import csv
 import json
 import re
-from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.errors import UsageError
 from harness.job import Job, Source
 from harness.record import Caution, Verdict
-from harness.report import as_json, chart, terminal
+from harness.report import as_json, terminal
 from harness.report.publish import publish
 from harness.report.wording import one_line
 from harness.results.store import Store
@@ -143,12 +141,3 @@ def test_json_is_one_versioned_line_with_the_exact_text(capsys):
     data = json.loads(line)
     assert line.isascii() and (data["schema"], data["command"]) == (1, "run")
     assert (data["results"][0]["solution"], data["results"][0]["score"]["value"]) == (HOSTILE, pytest.approx(4))
-
-
-def test_the_chart_draws_one_card_to_scale():
-    svg = ElementTree.fromstring(chart.render([record(HOSTILE, 4), record("b", 1), record(device="cpu", card="CPU")]))
-    widths = [float(node.get("width")) for node in svg if node.get("class") in ("best", "other")]
-    assert widths == pytest.approx([4 * widths[1], widths[1]])
-    assert any(one_line(HOSTILE)[:20] in (node.text or "") for node in svg)
-    with pytest.raises(UsageError, match="no timed result"):
-        chart.render([record(verdict=Verdict.INCORRECT)])

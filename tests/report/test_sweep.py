@@ -1,31 +1,34 @@
 """A sweep's grid and plot, from made-up records."""
 
+import math
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
 
 from harness.record import Verdict
+from harness.report import drawing
 from harness.report.screen import Screen
 from harness.report.sweep import grid, plot
 from harness.results.sweep import Sweep
 from harness.settings import Settings
 
-from made_records import HOSTILE, record
+from made_records import HOSTILE, record, svg_texts
 
-SVG = "{http://www.w3.org/2000/svg}"
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def cell(name, length, *speedups, batch=8, **fields):
     return record(name, *speedups, settings=Settings(sizes=(batch, length), only_sizes=True), **fields)
 
 
-def titled(svg, tag):
-    """Each element of that kind by its tooltip, for the panels from left to right."""
-    found = {}
-    for element in ElementTree.fromstring(svg).iter(SVG + tag):
-        found.setdefault(element.findtext(SVG + "title"), []).append(element)
-    return found
+def texts(*cells):
+    return svg_texts(drawing.as_svg(plot.draw(Sweep(cells))))
+
+
+def points(axes, label):
+    """A gap in the line is None."""
+    (line,) = (line for line in axes.get_lines() if line.get_label() == label)
+    return [(x, None if math.isnan(y) else y) for x, y in line.get_xydata()]
 
 
 SWEEP = Sweep(
@@ -38,38 +41,45 @@ SWEEP = Sweep(
 
 
 def test_both_axes_are_logarithmic_and_the_floor_is_on_the_same_scale():
-    svg = plot.render(SWEEP)
-    dots = titled(svg, "circle")
-    tips = ("a at 8,10: 10.0 ms, correct", "a at 8,100: 100 us, correct", "a at 8,1000: 1.00 ms, correct")
-    (x0, y0), (x1, y1), (x2, y2) = ([float(dots[tip][0].get(axis)) for axis in ("cx", "cy")] for tip in tips)
-    assert x0 < x1 == pytest.approx((x0 + x2) / 2, abs=0.1) and y0 < y2 == pytest.approx((y0 + y1) / 2, abs=0.1)
-    assert titled(svg, "path")["floor"][1].get("d") == f"M{x0} {y1}L{x1} {y1}L{x2} {y1}"
-    assert "N, in --sizes 8,N" in svg
+    *_, train, evaluation = plot.draw(SWEEP).axes
+    assert points(train, "a") == [(10, 10_000), (100, 100), (1000, 1000)] and points(evaluation, "a")[2] == (1000, 400)
+    assert points(train, "floor") == [(10, 100), (100, 100), (1000, 100)]
+    assert (train.get_xscale(), train.get_yscale()) == ("log", "log") and train.get_ylim() == evaluation.get_ylim()
+    assert train.get_xlabel() == "N, in --sizes 8,N"
 
 
-def test_a_rejected_cell_has_a_cross_and_no_time():
-    paths = titled(plot.render(SWEEP), "path")
-    (cross,) = (name for name in paths if name and name.endswith(": incorrect"))
-    assert not any("L" in path.get("d") for path in paths[cross.removesuffix(": incorrect")])
+def test_a_rejected_cell_has_a_cross_and_no_time_and_a_fragile_one_is_hollow():
+    crosses, _, train, _ = plot.draw(SWEEP).axes
+    assert points(crosses, HOSTILE) == [(100, 0)] and crosses.get_xlim() == train.get_xlim()
+    assert points(train, HOSTILE) == [(10, 400), (100, None), (1000, 400)]
+    (hollow,) = (line for line in train.get_lines() if line.get_markerfacecolor() == "white")
+    assert hollow.get_xydata().tolist() == [[10, 400]]
+
+
+def test_a_precision_in_which_everything_fails_keeps_its_panels():
+    failed = record("a", None, verdict=Verdict.INCORRECT, settings=Settings(sizes=(8, 10), precision="bf16"))
+    assert {"train mode", "bf16, train mode", "fails"} <= set(texts(cell("a", 10, 2), failed))
 
 
 def test_a_cpu_time_is_called_one():
-    svg = plot.render(Sweep((cell("a", 10, 2, device="cpu", card="Chip"),)))
-    assert "Median CPU time of one call on CPU (Chip)" in svg and "GPU" not in svg
+    shown = " ".join(texts(cell("a", 10, 2, device="cpu", card="Chip")))
+    assert "Median CPU time of one call on CPU (Chip)" in shown and "GPU" not in shown
 
 
 def test_sizes_that_vary_apart_stand_by_their_product():
-    svg = plot.render(Sweep((cell("a", 1000, 2, batch=1), cell("a", 10, 2, batch=2))))
-    assert svg.index(">2,10<") < svg.index(">1,1000<") < svg.index("by their product")
+    panel = plot.draw(Sweep((cell("a", 1000, 2, batch=1), cell("a", 10, 2, batch=2)))).axes[0]
+    ticks = [(label.get_position()[0], label.get_text()) for label in panel.get_xticklabels()]
+    assert ticks == [(20, "2,10"), (1000, "1,1000")] and "by their product" in panel.get_xlabel()
 
 
-def test_a_solution_without_a_line_says_so_in_the_legend():
-    svg = plot.render(Sweep((cell("a", 10, 2), cell("b", 10, None, verdict=Verdict.NEEDS_GPU))))
-    assert ">a<" in svg and ">b (never timed)<" in svg
+def test_the_legend_has_each_name_as_it_is_and_says_which_has_no_line():
+    names = ["_private", r"$\nosuch{x}$ & <b>", "\u5377\u79ef"]
+    shown = texts(*(cell(name, 10, 2) for name in names), cell("b", 10, None, verdict=Verdict.NEEDS_GPU))
+    assert {*names, "b (never timed)"} <= set(shown)
 
 
 def test_without_a_time_there_is_no_plot():
-    assert plot.render(Sweep((cell("a", 10, None, verdict=Verdict.CRASHED),))) is None
+    assert plot.draw(Sweep((cell("a", 10, None, verdict=Verdict.CRASHED),))) is None
 
 
 def test_the_grid_says_where_each_loses_and_fails(capsys):

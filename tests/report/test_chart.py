@@ -1,0 +1,35 @@
+"""The bar chart of a results folder."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from harness import UsageError, Verdict
+from harness.report import chart, drawing
+from harness.report.wording import one_line
+from harness.results.store import Store
+
+from made_records import HOSTILE, record, svg_texts
+from texts import ROOT
+
+
+def test_the_chart_draws_one_card_to_scale():
+    figure = chart.draw([record(HOSTILE, 4), record("$b$", 1), record(device="cpu", card="CPU")])
+    (axes,) = figure.axes
+    assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(0, pytest.approx(4)), (0, pytest.approx(1))]
+    marks = {line.get_label(): list(line.get_xdata()) for line in axes.get_lines()}
+    assert marks == {"eager": [1, 1], "torch.compile": pytest.approx([2, 2])}
+    assert {one_line(HOSTILE, 34), "$b$", "4.00x"} <= set(svg_texts(drawing.as_svg(figure)))
+    with pytest.raises(UsageError, match="no timed result"):
+        chart.draw([record(verdict=Verdict.INCORRECT)])
+
+
+def test_the_same_results_give_the_same_file_whatever_the_users_matplotlib_settings(tmp_path):
+    Store(tmp_path).add(one := record("a_b", 3))
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True\nfont.size: 30\nsavefig.bbox: tight\n")
+    settings = {"MATPLOTLIBRC": str(tmp_path / "matplotlibrc"), "MPLBACKEND": "not_installed"}
+    command = [sys.executable, "-m", "harness.report.chart", tmp_path, tmp_path / "chart.svg"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | settings, check=True)
+    assert (tmp_path / "chart.svg").read_text() == drawing.as_svg(chart.draw([one]))
