@@ -94,7 +94,6 @@ def test_importing_the_callers_modules_loads_no_slow_library():
         ("harness.job", "Job Source digest"),
         ("harness.settings", "Settings DEVICES MODES PRECISIONS"),
         ("harness.errors", "HarnessError UsageError"),
-        ("harness.results.record", "FORMAT Axis Build Caution Failure Footprint Record Speedup Timing Verdict"),
         ("harness.results.store", "Store"),
         ("harness.cli.main", "main"),
         ("harness.build.prepare", "main"),
