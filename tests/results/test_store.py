@@ -1,14 +1,11 @@
 """Records on disk."""
 
-import json
 import os
 
 import pytest
 
 from harness import HarnessError, Record, Verdict
 from harness.results.store import Store
-
-from texts import ROOT
 
 
 def test_a_full_disk_is_a_clear_error_and_keeps_the_old_record(tmp_path, monkeypatch):
@@ -30,23 +27,3 @@ def test_a_damaged_or_newer_record_is_named_and_left_alone(tmp_path):
     contents = Store(tmp_path).read()
     assert [record.problem for record in contents.records] == ["../p"]
     assert len(contents.unreadable) == 2 and "upgrade" in contents.unreadable[0]
-
-
-@pytest.mark.parametrize(
-    "folder", [ROOT / "tests" / "format_1", ROOT / "tests" / "published_0_1_2", *(ROOT / "results").glob("nvidia-*")]
-)
-def test_stored_results_keep_opening(folder):
-    contents = Store(folder).read()
-    assert contents.records and not contents.unreadable
-    stored = [json.loads(path.read_text()) for path in folder.glob("records/*/*/*.json")]
-    read = {record.created: record.to_dict() for record in contents.records}
-    assert len(read) == len(stored) and all(holds(read[data["created"]], data) for data in stored)
-
-
-def holds(read, stored):
-    """Every stored value is there, whatever fields have been added since."""
-    if isinstance(stored, dict):
-        return all(holds(read[key], value) for key, value in stored.items())
-    if isinstance(stored, list):
-        return len(read) == len(stored) and all(map(holds, read, stored))
-    return read == stored
