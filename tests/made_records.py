@@ -1,10 +1,14 @@
 """Made-up records, for testing what reads them."""
 
 import itertools
+from collections import defaultdict
 from datetime import datetime, timedelta, timezone
 from xml.etree import ElementTree
 
 from harness.record import Record, Speedup, Timing, Verdict
+from harness.report.parts import MAKERS
+from harness.report.publish import write_reports
+from harness.results.store import Contents, by_age
 
 HOSTILE = '=cmd|"</script><img src=x onerror=alert(1)>[bold red]*[a](//b)\x1b[2J\n# \u202e'
 _ticks = itertools.count()
@@ -48,3 +52,11 @@ def sample(run, number, train=2.0, verdict=Verdict.CORRECT, *, level=1, index=0,
 
 def svg_texts(svg):
     return [node.text for node in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
+
+
+def publish(folder, records):
+    """Writes a results folder's reports straight from whole records, with no store and no index."""
+    by_row = defaultdict(list)
+    for one in records:
+        by_row[one.row].append(one)
+    write_reports(folder, Contents(by_age(records), ()), lambda kind: lambda one: MAKERS[kind](one, by_row[one.row]))

@@ -8,11 +8,11 @@ from harness.record import Record
 from harness.report import parts, terminal, wording
 from harness.report.publish import publish_store
 from harness.report.screen import Screen
+from harness.results.excerpt import Result
 from harness.results.index import FEWEST_TO_INDEX
 from harness.results.kernelbench.runs import run_name
-from harness.results.outline import whole
 from harness.results.resume import still_stands
-from harness.results.store import Store, newest
+from harness.results.store import Store, newest, whole
 from harness.schedule.evaluator import Evaluator
 from harness.sources.naming import sample_of
 
@@ -22,7 +22,7 @@ def judge_all(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force:
     return list(map(whole, judge_and_publish(jobs, evaluator, store, force=force)))
 
 
-def judge_and_publish(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool) -> list[Record]:
+def judge_and_publish(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool) -> list[Result]:
     """`judge_stale`, and then the reports, which are written even after Ctrl-C."""
     try:
         records = judge_stale(jobs, evaluator, store, [] if force else stored_for(jobs, store))
@@ -35,14 +35,14 @@ def judge_and_publish(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *
     return records
 
 
-def stored_for(jobs: Sequence[Job], store: Store) -> Sequence[Record]:
-    """The jobs' newest records on each card. For many jobs these are outlines, and of the whole folder."""
+def stored_for(jobs: Sequence[Job], store: Store) -> Sequence[Result]:
+    """The jobs' newest records on each card. For many jobs these are excerpts, and of the whole folder."""
     if len(jobs) >= FEWEST_TO_INDEX:
-        return parts.outlines(store).records
+        return parts.excerpts(store).records
     return [record for job in jobs for record in store.read(job.row).records]
 
 
-def judge_stale(jobs: Sequence[Job], evaluator: Evaluator, store: Store, stored: Sequence[Record]) -> list[Record]:
+def judge_stale(jobs: Sequence[Job], evaluator: Evaluator, store: Store, stored: Sequence[Result]) -> list[Result]:
     """A record for each job, in order: one of `stored` that still stands, or a new one, stored as it finishes."""
     rows = {record.row: record for record in newest(stored)}
     pending = [
@@ -60,7 +60,7 @@ def judge_stale(jobs: Sequence[Job], evaluator: Evaluator, store: Store, stored:
     return [rows[job.row] for job in jobs]
 
 
-def _warn_of_another_run(jobs: Sequence[Job], rows: Mapping[tuple[str, str], Record]) -> None:
+def _warn_of_another_run(jobs: Sequence[Job], rows: Mapping[tuple[str, str], Result]) -> None:
     """The samples of two KernelBench runs share their names, unless `--solutions` is the folder above both."""
     replaced = [
         run_name(record)

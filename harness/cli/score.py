@@ -19,6 +19,7 @@ from harness.report.scores.rows import Row, ks_for, rows_of, venue_of
 from harness.report.screen import Screen
 from harness.results.breakdown import breakdown
 from harness.results.entrants import Entrant, of_run, of_solutions
+from harness.results.excerpt import Result
 from harness.results.kernelbench.recorded import EVAL_RESULTS, read_eval_results
 from harness.results.kernelbench.runs import Run, runs_in
 from harness.results.ranking import score
@@ -119,7 +120,7 @@ def _entrants(args: argparse.Namespace, folders: Mapping[str, Path]) -> dict[str
     found, status = {}, Screen(stderr=True)
     which = "" if args.level is None else f" of level {args.level}"
     for name, folder in folders.items():
-        contents = parts.outlines(Store(folder))
+        contents = parts.excerpts(Store(folder))
         for message in contents.unreadable:
             status.say(message, "yellow")
         if not contents.records:
@@ -192,7 +193,7 @@ def _threshold(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is no speedup; give a number of at least 0, such as 1.5")
 
 
-def _files_by_run(paths: Sequence[Path], runs: Sequence[Run]) -> dict[str, Path]:
+def _files_by_run(paths: Sequence[Path], runs: Sequence[Run[Result]]) -> dict[str, Path]:
     """The file names neither its run nor its level, so its folder's name must where the results hold several."""
     files: dict[str, Path] = {}
     for path in paths:

@@ -12,14 +12,13 @@ from harness.cli import options
 from harness.cli.judging import judge_stale, stored_for
 from harness.errors import UsageError
 from harness.job import Job
-from harness.record import Record
 from harness.report import changes, wording
 from harness.report.as_json import emit, record_summary
 from harness.report.publisher import Publisher
 from harness.report.screen import Screen
 from harness.results.change import change
-from harness.results.outline import Outline, whole
-from harness.results.store import Store
+from harness.results.excerpt import Excerpt, Result
+from harness.results.store import Store, whole
 from harness.schedule.evaluator import Evaluator
 from harness.sources.watching import Row, WatchedJobs
 
@@ -30,7 +29,7 @@ _MOST_UNCHANGED = 200  # that are shown one by one at the start
 def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
     """Runs until Ctrl-C. Speed is compared with the last result that had one, across any failures in between."""
     screen, status = Screen(), Screen(stderr=True)
-    last_timed: dict[Row, Record] = {}
+    last_timed: dict[Row, Result] = {}
     force = args.force
     with closing(Publisher(store)) as publisher:
         try:
@@ -39,10 +38,10 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
                 last = {record.row: record for record in stored if record.card == evaluator.card.name}
                 records = judge_stale(jobs, evaluator, store, [] if force else stored)
                 publisher.publish()
-                unchanged = sum(isinstance(record, Outline) for record in records)
+                unchanged = sum(isinstance(record, Excerpt) for record in records)
                 if unchanged > _MOST_UNCHANGED and not args.json:
                     screen.say(f"{wording.count(unchanged, 'stored result')} still stand.")
-                    records = [record for record in records if not isinstance(record, Outline)]
+                    records = [record for record in records if not isinstance(record, Excerpt)]
                 for record in records:
                     if (before := last.get(record.row)) and before.speedups:
                         last_timed[record.row] = before
@@ -91,7 +90,7 @@ def _jobs_at(args: argparse.Namespace, file: Path) -> list[Job]:
     return options.jobs_from(args, [file]) if is_watched else []
 
 
-def _report(screen: Screen, record: Record, before: Record | None, store: Store, *, as_json: bool) -> None:
+def _report(screen: Screen, record: Result, before: Result | None, store: Store, *, as_json: bool) -> None:
     record = whole(record)
     difference = change(whole(before), record) if before else None
     if as_json:

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from harness.record import Record
 from harness.report import figures, wording
+from harness.results.excerpt import R
 from harness.results.ranking import RANKED_MODES, Board, ranked_speedups
 
 # An underscore between letters is no emphasis, so ordinary names stay as they are. The last two would start a link.
@@ -24,7 +25,7 @@ Times are medians at the nominal shape, as train / eval. "Over floor" is the tim
 limit. `correct` ranks above `fragile`, and `=` marks solutions that the intervals cannot order."""
 
 
-def render(boards: Sequence[Board], cells_of: Callable[[Record], str]) -> str:
+def render(boards: Sequence[Board[R]], cells_of: Callable[[R], str]) -> str:
     """`cells_of` gives what `cells` does."""
     lines = ["# Leaderboard", "", _LEGEND if boards else "No results yet."]
     for (device, card), group in groupby(boards, lambda board: (board.device, board.card)):
@@ -37,7 +38,7 @@ def render(boards: Sequence[Board], cells_of: Callable[[Record], str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _section(board: Board, cells_of: Callable[[Record], str]) -> Iterator[str]:
+def _section(board: Board[R], cells_of: Callable[[R], str]) -> Iterator[str]:
     yield from ("", f"### {escaped(board.problem)}{' (older version)' * board.outdated}", "")
     venue = wording.venue(board.device, board.card, board.yardstick)
     yield f"{escaped(venue)}. Version {escaped(board.problem_hash[:8])}."

@@ -10,10 +10,10 @@ from harness.record import Record
 from harness.report import as_json, markdown, spreadsheet, wording
 from harness.report.page import content
 from harness.report.screen import Screen
+from harness.results.excerpt import Excerpt, Result
 from harness.results.index import Derivation, Index, with_index
 from harness.results.kernelbench import export
-from harness.results.outline import Outline, whole
-from harness.results.store import Contents, Store
+from harness.results.store import Contents, Store, whole
 from harness.system.paths import PACKAGE
 
 T = TypeVar("T")
@@ -36,18 +36,18 @@ def indexed(store: Store, work: Callable[[Index], T]) -> T:
     return with_index(store, Derivation(MAKERS, _code_version(), _announce), work)
 
 
-def outlines(store: Store) -> Contents:
-    """`Store.read` with an `Outline` for each record, at a small part of its time and memory."""
+def excerpts(store: Store) -> Contents[Excerpt]:
+    """`Store.read` with an `Excerpt` for each record, at a small part of its time and memory."""
     return indexed(store, lambda index: index.contents)
 
 
-def summaries(records: Sequence[Record], store: Store) -> list[str]:
-    """`as_json.record_summary` of each record as JSON text, also where it is only an outline."""
-    files = {record.file for record in records if isinstance(record, Outline)}
+def summaries(records: Sequence[Result], store: Store) -> list[str]:
+    """`as_json.record_summary` of each record as JSON text, also where it is only an excerpt."""
+    files = {record.file for record in records if isinstance(record, Excerpt)}
 
     def kept(index: Index) -> dict[str, str]:
         found, summary = index.contents.records, index.part("summary")
-        return {one.file: summary(one) for one in found if isinstance(one, Outline) and one.file in files}
+        return {one.file: summary(one) for one in found if one.file in files}
 
     known = indexed(store, kept) if files else {}
     return [known.get(getattr(record, "file", "")) or MAKERS["summary"](whole(record), ()) for record in records]
@@ -58,7 +58,7 @@ def _code_version() -> str:
     """Any change to the code that makes the parts gives another index."""
     files = [
         *PACKAGE.glob("*.py"),
-        *(file for name in ("report", "results") for file in (PACKAGE / name).rglob("*.py")),
+        *(file for name in ("record", "report", "results") for file in (PACKAGE / name).rglob("*.py")),
     ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
 

@@ -5,7 +5,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 
 from rich.console import Group
@@ -19,9 +18,9 @@ from harness.job import Job
 from harness.record import Record, Verdict
 from harness.report import figures, wording
 from harness.report.screen import Screen, coloured, table
-from harness.results.outline import whole
+from harness.results.excerpt import Result
 from harness.results.ranking import RANKED_MODES, Board, Entry, boards, ranked_speedups, score
-from harness.results.store import Store
+from harness.results.store import Store, whole
 
 _MOST_ROWS = 200
 _MOST_REMARKS = 100
@@ -29,9 +28,10 @@ _MOST_STAGES = 8
 _NAME_COLUMNS = 32
 _FEWEST_FOR_A_RATE = 5
 
+_Section = tuple[Board[Result], tuple[Entry[Record], ...]]  # a board, and those of its entries that are shown
 
-def show(records: Sequence[Record], store: Store) -> None:
-    """Any of the records may be an outline."""
+
+def show(records: Sequence[Result], store: Store) -> None:
     screen = Screen()
     if not records:
         screen.say("No results.")
@@ -60,19 +60,19 @@ def headline(record: Record) -> Text:
     return Text.assemble((name, "bold"), ": ", coloured(record.verdict), speed)
 
 
-def _shortlist(ranked: Sequence[Board]) -> list[tuple[Board, tuple[Entry, ...]]]:
+def _shortlist(ranked: Sequence[Board[Result]]) -> list[_Section]:
     """Every entry, or as many of each board's best as keep the table readable."""
     depth = _MOST_ROWS
     sizes = [len(board.entries) for board in ranked[:_MOST_ROWS]]
     while sum(min(size, depth) for size in sizes) > _MOST_ROWS:
         depth -= 1
     return [
-        (board, tuple(replace(entry, record=whole(entry.record)) for entry in board.entries[:depth]))
+        (board, tuple(Entry(whole(e.record), e.score, e.rank, e.tied) for e in board.entries[:depth]))
         for board in ranked[:_MOST_ROWS]
     ]
 
 
-def _table(sections: Sequence[tuple[Board, tuple[Entry, ...]]], width: int) -> Table:
+def _table(sections: Sequence[_Section], width: int) -> Table:
     rows: list[dict[str, Text]] = []
     for board, entries in sections:
         rows.append({"solution": Text(wording.one_line(board.problem) + " (older version)" * board.outdated, "bold")})
@@ -87,7 +87,7 @@ def _table(sections: Sequence[tuple[Board, tuple[Entry, ...]]], width: int) -> T
     return table(columns, ([row.get(name, "") for name in columns] for row in rows), left=(0, 1))
 
 
-def _cells(entry: Entry, *, alone: bool) -> dict[str, Text]:
+def _cells(entry: Entry[Record], *, alone: bool) -> dict[str, Text]:
     record = entry.record
     nominal, clock = figures.nominal(record), "GPU" if record.device == "cuda" else "CPU"
     numbers = {mode: wording.with_margin(ranked_speedups(record).get(mode)) for mode in figures.MODES}
@@ -103,7 +103,7 @@ def _cells(entry: Entry, *, alone: bool) -> dict[str, Text]:
     }
 
 
-def _remarks(screen: Screen, shown: Sequence[tuple[Board, tuple[Entry, ...]]], store: Store) -> None:
+def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:
     """What several solutions share (a caution, a note, a missing GPU) is said once."""
     records = [entry.record for _, entries in shown for entry in entries]
     failed = [record for record in records if record.reason and record.verdict != Verdict.NEEDS_GPU]

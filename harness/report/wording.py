@@ -3,6 +3,7 @@
 import re
 
 from harness.record import Speedup
+from harness.results.excerpt import Result
 from harness.results.ranking import Entry
 from harness.settings import Settings
 
@@ -70,7 +71,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def rank(entry: Entry) -> str:
+def rank(entry: Entry[Result]) -> str:
     return "" if entry.rank is None else f"{entry.rank}{'=' * entry.tied}"
 
 

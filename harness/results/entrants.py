@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.record import Record
+from harness.results.excerpt import Result
 from harness.results.kernelbench.runs import Run, measured_alike
 from harness.results.ranking import natural
 from harness.results.store import is_partial
@@ -16,16 +16,16 @@ class Entrant:
     """Records that were measured alike, and are scored together."""
 
     name: str | None  # None for all the solutions that are not KernelBench samples
-    records: Sequence[Record]
+    records: Sequence[Result]
     problems: int  # those without a record included
-    run: Run | None = None
+    run: Run[Result] | None = None
 
     @property
     def level(self) -> int | None:
         return self.run.level if self.run else None
 
     @property
-    def headline(self) -> Sequence[Record]:
+    def headline(self) -> Sequence[Result]:
         """A run is scored by its samples 0, as KernelBench does it; anything else by each problem's best solution."""
         return self.run.first_samples if self.run else self.records
 
@@ -39,11 +39,11 @@ class Entrant:
         return is_partial(self.records[0])
 
 
-def of_run(run: Run) -> Entrant:
+def of_run(run: Run[Result]) -> Entrant:
     return Entrant(run.name, list(run.samples.values()), len(run.problems), run)
 
 
-def of_solutions(records: Sequence[Record], *, by_name: bool) -> Iterator[Entrant]:
+def of_solutions(records: Sequence[Result], *, by_name: bool) -> Iterator[Entrant]:
     """Of the records that are not KernelBench samples. With `by_name`, each model among them follows the whole."""
     others = [record for record in records if not sample_of(record.solution)]
     tried = defaultdict(set)
@@ -57,7 +57,7 @@ def of_solutions(records: Sequence[Record], *, by_name: bool) -> Iterator[Entran
             yield Entrant(name, own, len(problems) - len(measured_otherwise))
 
 
-def _models(records: Sequence[Record]) -> dict[str, list[Record]]:
+def _models(records: Sequence[Result]) -> dict[str, list[Result]]:
     """In `solutions/<problem>/<model>.py`, a model is a name that several problems share. It takes two to compare."""
     by_name = defaultdict(list)
     for record in records:

@@ -17,8 +17,8 @@ from filelock import FileLock
 
 from harness.job import digest
 from harness.record import Record
-from harness.results import outline
-from harness.results.outline import Outline
+from harness.results import excerpt
+from harness.results.excerpt import Excerpt
 from harness.results.store import Contents, Store, by_age, read_folder
 from harness.system.paths import cache_dir
 
@@ -38,38 +38,37 @@ class Derivation:
 
 
 class Index:
-    """`contents` is what `Store.read` gives, with an `Outline` for each record."""
+    """`contents` is what `Store.read` gives, with an `Excerpt` for each record."""
 
     def __init__(self, database: sqlite3.Connection, signatures: Mapping[str, str], derivation: Derivation) -> None:
         self._database, self._derivation = database, derivation
         self._unreadable: list[str] = []
         database.execute(
-            "CREATE TABLE IF NOT EXISTS outlines (number INTEGER PRIMARY KEY, folder, signature, is_newest, text)"
+            "CREATE TABLE IF NOT EXISTS excerpts (number INTEGER PRIMARY KEY, folder, signature, is_newest, text)"
         )
         for kind in derivation.makers:
             database.execute(f"CREATE TABLE IF NOT EXISTS part_{kind} (number INTEGER PRIMARY KEY, text)")
         self.contents = self._refreshed(signatures)
 
-    def part(self, kind: str) -> Callable[[Record], str]:
+    def part(self, kind: str) -> Callable[[Excerpt], str]:
         """Gives the text of one kind for any record of `contents`."""
         query, execute = f"SELECT text FROM part_{kind} WHERE number = ?", self._database.execute
 
-        def of(record: Record) -> str:
-            assert isinstance(record, Outline)
+        def of(record: Excerpt) -> str:
             if (found := execute(query, (record.number,)).fetchone()) is None:
                 raise sqlite3.DatabaseError("the index is incomplete")
             return str(found[0])
 
         return of
 
-    def _refreshed(self, signatures: Mapping[str, str]) -> Contents:
+    def _refreshed(self, signatures: Mapping[str, str]) -> Contents[Excerpt]:
         kept, gone = [], []
-        for number, name, signature, is_newest, text in self._database.execute("SELECT * FROM outlines"):
+        for number, name, signature, is_newest, text in self._database.execute("SELECT * FROM excerpts"):
             if signatures.get(folder := os.fsdecode(name)) == signature:
-                kept.append((folder, is_newest, outline.decoded(text, folder, number)))
+                kept.append((folder, is_newest, excerpt.decoded(text, folder, number)))
             else:
                 gone.append((number,))
-        for table in ("outlines", *(f"part_{kind}" for kind in self._derivation.makers)):
+        for table in ("excerpts", *(f"part_{kind}" for kind in self._derivation.makers)):
             self._database.executemany(f"DELETE FROM {table} WHERE number = ?", gone)
         missing = sorted(signatures.keys() - {folder for folder, _, _ in kept})
         self._derivation.announce(len(missing))
@@ -83,17 +82,17 @@ class Index:
         newest, others = ([record for _, is_newest, record in kept if is_newest == which] for which in (True, False))
         return Contents(by_age(newest), tuple(self._unreadable), by_age(others))
 
-    def _add(self, folder: str, signature: str) -> list[tuple[str, bool, Outline]]:
+    def _add(self, folder: str, signature: str) -> list[tuple[str, bool, Excerpt]]:
         found, unreadable = read_folder(Path(folder))
         self._unreadable += unreadable
         records, added = [one.record for one in found], []
         for one in found:
-            text = outline.encoded(one.record, one.file.name)
+            text = excerpt.encoded(one.record, one.file.name)
             values = (os.fsencode(folder), "" if unreadable else signature, one.is_newest, text)  # "": tried each time
-            number = self._database.execute("INSERT INTO outlines VALUES (NULL, ?, ?, ?, ?)", values).lastrowid or 0
+            number = self._database.execute("INSERT INTO excerpts VALUES (NULL, ?, ?, ?, ?)", values).lastrowid or 0
             for kind, make in self._derivation.makers.items():
                 self._database.execute(f"INSERT INTO part_{kind} VALUES (?, ?)", (number, make(one.record, records)))
-            added.append((folder, one.is_newest, outline.decoded(text, folder, number)))
+            added.append((folder, one.is_newest, excerpt.decoded(text, folder, number)))
         return added
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
+from typing import Generic
 
-from harness.record import Record, Speedup, Verdict
+from harness.record import Speedup, Verdict
+from harness.results.excerpt import R, Result
 from harness.settings import Settings
 
 RANKED_MODES = ("train", "eval")
@@ -16,15 +18,15 @@ _VERDICT_ORDER = {verdict: place for place, verdict in enumerate(Verdict)}
 
 
 @dataclass(frozen=True)
-class Entry:
-    record: Record
+class Entry(Generic[R]):
+    record: R
     score: Speedup | None  # None, like the rank, unless it was accepted and timed
     rank: int | None
     tied: bool
 
 
 @dataclass(frozen=True)
-class Board:
+class Board(Generic[R]):
     """The solutions of one version of one problem, measured alike on one card, best first."""
 
     problem: str
@@ -33,7 +35,7 @@ class Board:
     card: str
     yardstick: Settings
     outdated: bool  # the problem's newest result is of another version
-    entries: tuple[Entry, ...]
+    entries: tuple[Entry[R], ...]
 
     @property
     def audit(self) -> tuple[str, ...]:
@@ -49,14 +51,14 @@ def overall(speedups: Mapping[str, Speedup]) -> Speedup | None:
     return Speedup(*(prod(column) ** (1 / len(parts)) for column in columns))
 
 
-def ranked_speedups(record: Record) -> dict[str, Speedup]:
+def ranked_speedups(record: Result) -> dict[str, Speedup]:
     """By mode, the speedups that its settings rank by; none for a rejected solution."""
     if not record.verdict.accepted:
         return {}
     return record.wall_speedups if record.settings.rank == "wall" else record.speedups
 
 
-def score(record: Record) -> Speedup | None:
+def score(record: Result) -> Speedup | None:
     return overall(ranked_speedups(record))
 
 
@@ -77,9 +79,9 @@ def yardstick_of(settings: Settings) -> Settings:
     return settings.yardstick()
 
 
-def boards(records: Iterable[Record]) -> list[Board]:
+def boards(records: Iterable[R]) -> list[Board[R]]:
     """GPUs before CPUs, then by card and problem, with a problem's older versions after its current one."""
-    groups: dict[tuple[str, str, str, str, Settings], dict[str, Record]] = defaultdict(dict)
+    groups: dict[tuple[str, str, str, str, Settings], dict[str, R]] = defaultdict(dict)
     current = {}
     for record in sorted(records, key=lambda record: record.created):
         key = (record.problem, record.problem_hash, record.device, record.card, yardstick_of(record.settings))
@@ -92,7 +94,7 @@ def boards(records: Iterable[Record]) -> list[Board]:
     return sorted(found, key=lambda board: (board.device != "cuda", board.card, natural(board.problem), board.outdated))
 
 
-def _ranked(records: Iterable[Record]) -> tuple[Entry, ...]:
+def _ranked(records: Iterable[R]) -> tuple[Entry[R], ...]:
     """Overlap is not transitive, so a solution ties with the best of a group, or starts the next group."""
     timed, untimed = [], []
     for record in sorted(records, key=lambda record: (_VERDICT_ORDER[record.verdict], natural(record.solution))):
@@ -100,13 +102,13 @@ def _ranked(records: Iterable[Record]) -> tuple[Entry, ...]:
             timed.append((record, found))
         else:
             untimed.append(Entry(record, None, None, False))
-    groups: list[list[tuple[Record, Speedup]]] = []
+    groups: list[list[tuple[R, Speedup]]] = []
     for record, found in sorted(timed, key=lambda pair: (_VERDICT_ORDER[pair[0].verdict], -pair[1].value)):
         if groups and groups[-1][0][0].verdict == record.verdict and not ahead(groups[-1][0][1], found):
             groups[-1].append((record, found))
         else:
             groups.append([(record, found)])
-    entries: list[Entry] = []
+    entries: list[Entry[R]] = []
     for group in groups:
         rank = len(entries) + 1
         entries += [Entry(record, found, rank, len(group) > 1) for record, found in group]

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from harness.job import Job
-from harness.record import Record, Verdict
-from harness.results.outline import has_source
+from harness.record import Verdict
+from harness.results.excerpt import Result, has_source
 from harness.settings import Settings
 from harness.sources.dependencies import have_changed
 from harness.sources.paired import problem_hash
@@ -14,7 +14,7 @@ from harness.sources.paired import problem_hash
 _ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
 
 
-def is_of(record: Record, job: Job) -> bool:
+def is_of(record: Result, job: Job) -> bool:
     """Whether neither the two texts nor anything that they imported or compiled has changed since the record."""
     if record.problem_hash != problem_hash(job.problem.text):
         return False
@@ -30,7 +30,7 @@ def is_of(record: Record, job: Job) -> bool:
     )
 
 
-def still_stands(record: Record, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
+def still_stands(record: Result, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
     if record.verdict in _ALWAYS_RETRIED:
         return False
     if not is_of(record, job):

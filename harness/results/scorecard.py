@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.record import Record, Verdict
+from harness.record import Verdict
 from harness.results import intervals, scoring
 from harness.results.entrants import Entrant
+from harness.results.excerpt import Result, has_builds
 from harness.results.intervals import Estimate
 
 THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)
@@ -66,7 +67,7 @@ def scorecard(entrant: Entrant, rules: Rules) -> Scorecard:
     )
 
 
-def most_samples(records: Sequence[Record]) -> int:
+def most_samples(records: Sequence[Result]) -> int:
     return max(Counter(record.problem for record in records if record.verdict.scored).values(), default=0)
 
 
@@ -75,33 +76,33 @@ def usual_ks(most: int) -> list[int]:
     return [k for k in sorted({*_KS, most}) if 0 < k <= most]
 
 
-def was_judged(records: Sequence[Record]) -> bool:
+def was_judged(records: Sequence[Result]) -> bool:
     """Whether the verdicts say how many are correct. Without a GPU, only the failed builds get one, and they do not."""
     verdicts = {record.verdict for record in records}
     scored = {verdict for verdict in verdicts if verdict.scored}
     return bool(scored) and not (scored == {Verdict.COMPILE_ERROR} and Verdict.NEEDS_GPU in verdicts)
 
 
-def was_timed(records: Sequence[Record]) -> bool:
+def was_timed(records: Sequence[Result]) -> bool:
     """Whether `fast_p` is known: it is not where the accepted solutions have no speedup."""
     accepted = [record for record in records if record.verdict.accepted]
     return was_judged(records) and (not accepted or any(map(scoring.speedup_of, accepted)))
 
 
-def _without_fragile(records: Sequence[Record]) -> list[Record]:
+def _without_fragile(records: Sequence[Result]) -> list[Result]:
     return [replace(r, verdict=Verdict.INCORRECT) if r.verdict == Verdict.FRAGILE else r for r in records]
 
 
-def _compiled(records: Sequence[Record], problems: int) -> Estimate | None:
+def _compiled(records: Sequence[Result], problems: int) -> Estimate | None:
     """A solution that was built and then found no GPU has compiled, so it counts here though it has no verdict."""
-    known = [r for r in records if r.verdict.scored or (r.verdict == Verdict.NEEDS_GPU and r.builds)]
+    known = [r for r in records if r.verdict.scored or (r.verdict == Verdict.NEEDS_GPU and has_builds(r))]
     if not known:
         return None
     total = problems - len({record.problem for record in records} - {record.problem for record in known})
     return intervals.rate(len({r.problem for r in known if r.verdict != Verdict.COMPILE_ERROR}) / total, total)
 
 
-def _own_kernel(records: Sequence[Record]) -> Estimate | None:
+def _own_kernel(records: Sequence[Result]) -> Estimate | None:
     """Samples of one problem are alike, so the interval counts problems."""
     known = [record for record in records if record.verdict.accepted and record.own_kernel]
     if not known:

@@ -9,20 +9,21 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from harness.record import Record, Verdict
+from harness.record import Verdict
+from harness.results.excerpt import Result
 from harness.results.ranking import score
 
 _SCORED = {verdict for verdict in Verdict if verdict.scored}
 _ACCEPTED = {verdict for verdict in Verdict if verdict.accepted}
 
 
-def speedup_of(record: Record) -> float | None:
+def speedup_of(record: Result) -> float | None:
     """The geometric mean over the modes that were timed, train and eval. None unless the solution was accepted."""
     found = score(record)
     return found.value if found else None
 
 
-def fast_p(records: Sequence[Record], p: float, *, problems: int | None = None) -> float:
+def fast_p(records: Sequence[Result], p: float, *, problems: int | None = None) -> float:
     """The share of problems with a correct solution whose speedup is strictly above `p`.
 
     A problem with several records counts by its best; for KernelBench's figure, pass each problem's sample 0.
@@ -33,12 +34,12 @@ def fast_p(records: Sequence[Record], p: float, *, problems: int | None = None) 
     return hits / total if total else 0.0
 
 
-def geometric_mean_speedup(records: Sequence[Record]) -> float | None:
+def geometric_mean_speedup(records: Sequence[Result]) -> float | None:
     """Over the problems that have a correct solution, each by its best."""
     return geometric_mean(best_speedups(records))
 
 
-def pass_at_k(records: Sequence[Record], k: int, *, problems: int | None = None) -> float:
+def pass_at_k(records: Sequence[Result], k: int, *, problems: int | None = None) -> float:
     """The chance that one of `k` samples is correct, averaged over the problems.
 
     This is the unbiased estimate, 1 - C(wrong, k) / C(samples, k). A problem with fewer than `k` samples uses them all.
@@ -52,13 +53,13 @@ def pass_at_k(records: Sequence[Record], k: int, *, problems: int | None = None)
     return math.fsum(chances) / total if total else 0.0
 
 
-def problems_scored(records: Sequence[Record], *, problems: int | None = None) -> int:
+def problems_scored(records: Sequence[Result], *, problems: int | None = None) -> int:
     """The denominator of `fast_p` and `pass_at_k`."""
     without_a_record = max(0, (problems or 0) - len({record.problem for record in records}))
     return len({record.problem for record in records if record.verdict in _SCORED}) + without_a_record
 
 
-def _scored_by_problem(records: Iterable[Record]) -> list[list[Record]]:
+def _scored_by_problem(records: Iterable[Result]) -> list[list[Result]]:
     by_problem = defaultdict(list)
     for record in records:
         if record.verdict in _SCORED:
@@ -66,7 +67,7 @@ def _scored_by_problem(records: Iterable[Record]) -> list[list[Record]]:
     return list(by_problem.values())
 
 
-def best_speedups(records: Iterable[Record]) -> list[float]:
+def best_speedups(records: Iterable[Result]) -> list[float]:
     """One for each problem that has a timed, correct solution."""
     each = (list(filter(None, map(speedup_of, samples))) for samples in _scored_by_problem(records))
     return [max(speedups) for speedups in each if speedups]

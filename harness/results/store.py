@@ -7,29 +7,30 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.job import digest
 from harness.plain import from_plain, to_plain
 from harness.record import FORMAT, Record
+from harness.results.excerpt import Excerpt, R, Result
 from harness.settings import Settings
 from harness.system.paths import file_state, shown, slug, write_atomically
 
-UNREADABLE = (OSError, ValueError, RecursionError, UsageError)
+_UNREADABLE = (OSError, ValueError, RecursionError, UsageError)
 
 
 @dataclass(frozen=True)
-class Contents:
-    records: tuple[Record, ...]  # the newest of each solution on each card, oldest first
+class Contents(Generic[R]):
+    records: tuple[R, ...]  # the newest of each solution on each card, oldest first
     unreadable: tuple[str, ...]  # a message for each file that was passed over
-    under_other_settings: tuple[Record, ...] = ()  # earlier ones: the newest under each other choice of settings
+    under_other_settings: tuple[R, ...] = ()  # earlier ones: the newest under each other choice of settings
 
     @property
-    def full_results(self) -> tuple[Record, ...]:
+    def full_results(self) -> tuple[R, ...]:
         """`records`, with each partial one replaced by the newest full result of its text, if any."""
         full = {
             (r.row, r.card, r.solution_hash, r.problem_hash): r for r in self.under_other_settings if not is_partial(r)
@@ -40,7 +41,7 @@ class Contents:
         return tuple(filter(None, found))
 
     @property
-    def to_score(self) -> tuple[Record, ...]:
+    def to_score(self) -> tuple[R, ...]:
         """`full_results`, and the partial ones of other solutions. Those are scored apart, and so are no misses."""
         full = self.full_results
         rows = {record.row for record in full}
@@ -54,16 +55,16 @@ class Found:
     is_newest: bool  # on its card; or else it is the newest under its settings
 
 
-def is_partial(record: Record) -> bool:
+def is_partial(record: Result) -> bool:
     """Whether it lacks some of the checks, and so never stands for a full result."""
     return record.settings.check_only or record.settings.only_sizes
 
 
-def by_age(records: Iterable[Record]) -> tuple[Record, ...]:
+def by_age(records: Iterable[R]) -> tuple[R, ...]:
     return tuple(sorted(records, key=lambda record: record.created))
 
 
-def newest(records: Iterable[Record]) -> list[Record]:
+def newest(records: Iterable[R]) -> list[R]:
     """One record for each solution, whatever the card: the rows of the CSV."""
     return list({record.row: record for record in by_age(records)}.values())
 
@@ -83,7 +84,7 @@ class Store:
         """A copy of the newest log as plain text. It exists where `record.log` is not empty."""
         return self._folder_of(record.problem, record.solution) / f"{slug(record.card)}.log"
 
-    def read(self, row: tuple[str, str] | None = None) -> Contents:
+    def read(self, row: tuple[str, str] | None = None) -> Contents[Record]:
         """Every solution's records, whole; or those of one (problem, solution), which costs the same in any folder."""
         found, unreadable = list[Found](), list[str]()
         for folder in filter(os.path.isdir, [self._folder_of(*row)]) if row else sorted(self._solution_folders()):
@@ -141,7 +142,7 @@ def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
             if settings and from_plain(Settings, data.get("settings", {})).for_verdict() in settings:
                 continue
             record = from_plain(Record, data)
-        except UNREADABLE as error:
+        except _UNREADABLE as error:
             unreadable += [f"Passed over {shown(folder / name)}: {error}. It was left as it is."] * (not settings)
             continue
         found.append(Found(folder / name, record, is_newest=not settings))
@@ -149,9 +150,13 @@ def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
     return found, unreadable
 
 
-def read_record(file: Path) -> Record:
-    """Raises one of UNREADABLE."""
-    return from_plain(Record, _data(file))
+def whole(result: Result) -> Record:
+    if not isinstance(result, Excerpt):
+        return result
+    try:
+        return from_plain(Record, _data(Path(result.file)))
+    except _UNREADABLE as error:
+        raise HarnessError(f"Cannot read {result.file} any more: {error}. Run the command again.") from None
 
 
 def _data(file: Path) -> dict[str, Any]:

@@ -8,11 +8,10 @@ from markdown_it import MarkdownIt
 from harness.job import Job, Source
 from harness.record import Caution, Verdict
 from harness.report import as_json, terminal
-from harness.report.publish import publish
 from harness.report.wording import one_line
 from harness.results.store import Store
 
-from made_records import HOSTILE, record
+from made_records import HOSTILE, publish, record
 
 
 def rows(folder, records):

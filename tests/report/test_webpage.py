@@ -10,11 +10,10 @@ from harness import Settings
 from harness.cli.main import main
 from harness.record import Failure, Verdict
 from harness.report.page import assembly
-from harness.report.publish import publish
 from harness.report.wording import one_line, printable
 from harness.results.store import Store
 
-from made_records import HOSTILE, record, sample, speedup
+from made_records import HOSTILE, publish, record, sample, speedup
 
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
 

@@ -10,16 +10,16 @@ import pytest
 
 from harness import Settings, Verdict
 from harness.cli.judging import judge_all, judge_and_publish
-from harness.record import Dependency
+from harness.record import Dependency, Record
 from harness.report import as_json, parts, terminal
-from harness.report.publish import publish, publish_store
+from harness.report.publish import publish_store
 from harness.results import index, store
-from harness.results.outline import Outline, whole
-from harness.results.store import Store
+from harness.results.excerpt import Excerpt
+from harness.results.store import Store, whole
 from harness.sources.discover import find_jobs
 from harness.sources.paired import problem_hash
 
-from made_records import HOSTILE, record, sample
+from made_records import HOSTILE, publish, record, sample
 from texts import lay_out
 
 
@@ -72,7 +72,14 @@ def test_the_reports_are_those_of_the_whole_records(results):
     for _ in range(2):
         assert_as_from_the_records(results)
     assert "Under other settings" in Path("results/results.csv").read_text()
-    assert tuple(map(whole, parts.outlines(results).records)) == results.read().records
+    assert tuple(map(whole, parts.excerpts(results).records)) == results.read().records
+
+
+def test_an_excerpt_is_no_record_and_lacks_what_it_does_not_hold(results):
+    derived = {"has_builds", "source_digest", "file", "number"}
+    for excerpt, full in zip(parts.excerpts(results).records, results.read().records, strict=True):
+        assert {name: vars(full)[name] for name in vars(excerpt).keys() - derived}.items() <= vars(excerpt).items()
+        assert not isinstance(excerpt, Record) and not any(hasattr(excerpt, name) for name in ("failures", "timings"))
 
 
 def test_only_what_is_new_is_read_and_only_what_changed_is_written(results, reads):
@@ -127,7 +134,7 @@ def test_other_code_and_a_removed_folder_leave_no_index_behind(results, monkeypa
     assert len(list(Path("cache").rglob("*.sqlite"))) == 1
 
 
-def test_a_rerun_resumes_from_outlines_and_shows_whole_records(tmp_path, reads, capsys):
+def test_a_rerun_resumes_from_excerpts_and_shows_whole_records(tmp_path, reads, capsys):
     lay_out(tmp_path, "the problem", **{name: f"# {name}" for name in "abcd"})
     Path("data").write_text("1")
     results, judged = Store(Path("results")), []
@@ -148,7 +155,7 @@ def test_a_rerun_resumes_from_outlines_and_shows_whole_records(tmp_path, reads, 
     first = rerun()
     Path("solutions/p/_unused.py").touch()
     again = rerun()
-    assert (judged, reads) == ([], []) and all(isinstance(one, Outline) for one in again)
+    assert (judged, reads) == ([], []) and all(isinstance(one, Excerpt) for one in again)
     assert list(map(json.loads, parts.summaries(again, results))) == list(map(as_json.record_summary, first))
     terminal.show(again, results)
     assert "400 us" in (shown := capsys.readouterr().out) and "A note." in shown

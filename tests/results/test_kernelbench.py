@@ -6,8 +6,9 @@ import pytest
 from harness.cli import score
 from harness.errors import UsageError
 from harness.record import KernelBenchVerdict, Verdict
-from harness.results.kernelbench.export import write_eval_results
+from harness.results.kernelbench import export
 from harness.results.kernelbench.recorded import read_eval_results
+from harness.results.kernelbench.runs import runs_in
 from harness.results.store import Store
 
 from made_records import HOSTILE, record
@@ -41,6 +42,10 @@ def a_run():
         sample(4, None, Verdict.COMPILE_ERROR, reason="line 3: expected a ';'"),
         sample(5, None, Verdict.NEEDS_GPU),
     ]
+
+
+def write_eval_results(folder, records):
+    export.write_runs(folder, runs_in(records), export.entry, export.baseline)
 
 
 def load(path):

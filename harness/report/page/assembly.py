@@ -12,11 +12,12 @@ from typing import Any
 
 import jinja2
 
-from harness.record import Record, Verdict
+from harness.record import Verdict
 from harness.report import wording
 from harness.report.page.content import embedded
 from harness.report.scores.rows import ALL_SOLUTIONS, columns_of, ks_for, level_of, rows_of, venue_of
 from harness.results.entrants import Entrant
+from harness.results.excerpt import R
 from harness.results.intervals import Estimate
 from harness.results.ranking import Board, Entry
 from harness.results.scorecard import Rules, was_timed
@@ -28,15 +29,17 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _SCRIPTS = ("elements", "address", "overview", "solutions", "models", "detail", "start")
 _CURVE_STEPS = 64
 
-Piece = Callable[[Record], str]
+Piece = Callable[[R], str]
 
 
-def render(boards: Sequence[Board], entrants: Sequence[Entrant], row: Piece, detail: Piece, texts: Piece) -> str:
+def render(
+    boards: Sequence[Board[R]], entrants: Sequence[Entrant], row: Piece[R], detail: Piece[R], texts: Piece[R]
+) -> str:
     """`row`, `detail` and `texts` give what their namesakes in `content` do.
 
     Every row is there. Their details and then their texts go in from the best down, for as long as there is room.
     """
-    venues: dict[str, list[Board]] = defaultdict(list)
+    venues: dict[str, list[Board[R]]] = defaultdict(list)
     for board in boards:
         venues[wording.venue(board.device, board.card, board.yardstick)].append(board)
     scored = defaultdict(list)
@@ -46,7 +49,7 @@ def render(boards: Sequence[Board], entrants: Sequence[Entrant], row: Piece, det
     records = _best_first(ordered)
     places = {id(record): place for place, record in enumerate(records)}
 
-    def placed(entry: Entry) -> str:
+    def placed(entry: Entry[R]) -> str:
         return f'{{"place":{places[id(entry.record)]},"rank":"{wording.rank(entry)}",{row(entry.record)[1:]}'
 
     data = {
@@ -72,7 +75,7 @@ def render(boards: Sequence[Board], entrants: Sequence[Entrant], row: Piece, det
     return template.render(fixed, details=details, texts=_as_many_as_fit(map(texts, records[: len(details)]), room))
 
 
-def _best_first(boards: Sequence[Board]) -> list[Record]:
+def _best_first(boards: Sequence[Board[R]]) -> list[R]:
     """Each problem's best, then each problem's second, and so on; then the unranked, and last the older versions."""
     keyed = (
         ((board.outdated, entry.rank is None, position), entry.record)
@@ -91,7 +94,7 @@ def _as_many_as_fit(lines: Iterable[str], room: int) -> list[str]:
     return kept
 
 
-def _venue(name: str, boards: Sequence[Board], entrants: Sequence[Entrant]) -> dict[str, Any]:
+def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -> dict[str, Any]:
     """Boards that were measured alike."""
     return {
         "name": name,
@@ -111,7 +114,7 @@ def _venue(name: str, boards: Sequence[Board], entrants: Sequence[Entrant]) -> d
     }
 
 
-def _curve(boards: Sequence[Board]) -> list[tuple[float, float]]:
+def _curve(boards: Sequence[Board[R]]) -> list[tuple[float, float]]:
     """fast_p at 0, at 1 and at its steps, up to a round number that a few outliers cannot stretch."""
     if not was_timed([entry.record for board in boards for entry in board.entries]) or boards[0].yardstick.check_only:
         return []

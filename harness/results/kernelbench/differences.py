@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.record import KernelBenchVerdict, Record, Verdict
+from harness.record import KernelBenchVerdict, Verdict
+from harness.results.excerpt import Result
 from harness.results.kernelbench.recorded import Recorded
 from harness.results.kernelbench.runs import Run
 
@@ -28,7 +29,7 @@ class Comparison:
     not_recorded: int  # records that have no entry in the file
 
 
-def against_recorded(run: Run, entries: Sequence[Recorded]) -> Comparison:
+def against_recorded(run: Run[Result], entries: Sequence[Recorded]) -> Comparison:
     recorded = {(entry.problem_id, entry.sample_id): entry for entry in entries}
     pairs = [
         (record, KernelBenchVerdict(entry.correct, entry.reason))
@@ -46,14 +47,14 @@ def against_recorded(run: Run, entries: Sequence[Recorded]) -> Comparison:
     )
 
 
-def against_the_rule(records: Sequence[Record]) -> Comparison | None:
+def against_the_rule(records: Sequence[Result]) -> Comparison | None:
     """None unless the records were made with KernelBench's rule beside ours."""
     ruled = [(record, record.kernelbench.correct) for record in records if record.kernelbench and record.verdict.scored]
     changes = tuple(filter(None, (_change(record, passed, None) for record, passed in ruled)))
     return Comparison(len(ruled) - len(changes), changes, 0, 0, 0) if ruled else None
 
 
-def _change(record: Record, passed: bool, recorded: KernelBenchVerdict | None) -> Change | None:
+def _change(record: Result, passed: bool, recorded: KernelBenchVerdict | None) -> Change | None:
     if passed != record.verdict.accepted:
         kind = "now_rejected" if passed else "now_accepted"
     elif record.verdict is Verdict.FRAGILE:

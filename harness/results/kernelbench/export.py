@@ -9,9 +9,10 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.record import Record
+from harness.results.excerpt import R
 from harness.results.kernelbench.recorded import EVAL_RESULTS, read_eval_results
 from harness.results.kernelbench.result import EVALUATOR, result_of
-from harness.results.kernelbench.runs import Run, runs_in
+from harness.results.kernelbench.runs import Run
 from harness.sources.naming import sample_of
 from harness.system.paths import holds, write_if_changed
 
@@ -19,7 +20,7 @@ BASELINE = "eval_baseline.json"
 _ENTRY_FIELDS = ("compiled", "correctness", "metadata", "runtime", "runtime_stats")
 _NOT_TIMED = json.dumps({"mean": 0.0, "num_trials": 0})
 
-Part = Callable[[Record], str]
+Part = Callable[[R], str]
 
 
 def entry(record: Record) -> str:
@@ -37,11 +38,7 @@ def baseline(record: Record) -> str:
     return json.dumps(times) if (times := result_of(record).ref_runtime_stats) else _NOT_TIMED
 
 
-def write_eval_results(folder: Path, records: Sequence[Record]) -> None:
-    write_runs(folder, runs_in(records), entry, baseline)
-
-
-def write_runs(folder: Path, all_runs: Sequence[Run], entry_of: Part, baseline_of: Part) -> None:
+def write_runs(folder: Path, all_runs: Sequence[Run[R]], entry_of: Part[R], baseline_of: Part[R]) -> None:
     """One pair of files for each level of each run, in `kernelbench/<run>_level<L>/`.
 
     The format has no place for a level, so `folder` itself gets a copy only while its newest run has just one.
@@ -67,7 +64,7 @@ def _write(folder: Path, entries: str, baselines: str) -> None:
         write_if_changed(folder / EVAL_RESULTS, entries)
 
 
-def _entries(run: Run, entry_of: Part) -> str:
+def _entries(run: Run[R], entry_of: Part[R]) -> str:
     """One line for each sample."""
     entries = defaultdict(list)
     for sample, record in run.samples.items():
@@ -76,7 +73,7 @@ def _entries(run: Run, entry_of: Part) -> str:
     return _object([f'  "{number}": [\n' + ",\n".join(own) + "\n  ]" for number, own in entries.items()]) + "\n"
 
 
-def _baselines(run: Run, baseline_of: Part) -> str:
+def _baselines(run: Run[R], baseline_of: Part[R]) -> str:
     """The script divides by the number of problems listed here: those without a sample are, unscored ones are not."""
     firsts = {sample.problem_id: record for sample, record in run.samples.items() if sample.sample_id == 0}
     times = []

@@ -2,13 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
+from typing import Generic
 
 from harness.errors import UsageError
-from harness.record import Record
+from harness.results.excerpt import R, Result
 from harness.results.ranking import natural, yardstick_of
 from harness.results.store import is_partial, newest
 from harness.settings import Settings
@@ -17,13 +18,13 @@ from harness.sources.problems import Catalog
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Generic[R]):
     """Its samples were all measured alike: one card, one yardstick, one version of each problem."""
 
     name: str  # of the folder that holds the samples
     level: int
     variant: str
-    samples: dict[Sample, Record]
+    samples: Mapping[Sample, R]
     problems: dict[int, str]  # file names by id: the level's, except those whose samples were measured otherwise
     level_found: bool  # False where the benchmark is gone, so `problems` has only those with a sample
     firsts_elsewhere: frozenset[int] = frozenset()  # of `problems`, those whose sample 0 alone was measured otherwise
@@ -33,7 +34,7 @@ class Run:
         return "_".join(filter(None, (self.name.replace("/", "_"), self.variant, f"level{self.level}")))
 
     @cached_property
-    def first_samples(self) -> list[Record]:
+    def first_samples(self) -> Sequence[R]:
         return [record for sample, record in self.samples.items() if sample.sample_id == 0]
 
     @property
@@ -45,9 +46,9 @@ class Run:
         return max(record.created for record in self.samples.values())
 
 
-def runs_in(records: Iterable[Record], benchmark: Path | None = None) -> list[Run]:
+def runs_in(records: Iterable[R], benchmark: Path | None = None) -> list[Run[R]]:
     """`benchmark` lists each level's problems; by default that is where the records say they came from."""
-    groups: dict[tuple[str, int, str], dict[Sample, Record]] = defaultdict(dict)
+    groups: dict[tuple[str, int, str], dict[Sample, R]] = defaultdict(dict)
     for record in sorted(records, key=lambda record: record.created):
         sample = sample_of(record.solution)
         if sample and _place(record.problem).id == sample.problem_id:
@@ -61,16 +62,16 @@ def runs_in(records: Iterable[Record], benchmark: Path | None = None) -> list[Ru
     return runs
 
 
-def run_name(sample: Record) -> str:
+def run_name(sample: Result) -> str:
     """The folder that holds a sample, from the solutions folder down."""
     return sample.solution.rpartition("/")[0] or os.path.basename(os.path.dirname(sample.solution_path))
 
 
-def measured_alike(records: Iterable[Record]) -> list[list[Record]]:
+def measured_alike(records: Iterable[R]) -> list[list[R]]:
     """The newest record of each solution, by card and yardstick, without those of a problem's older versions."""
     latest = sorted(newest(records), key=lambda record: record.created)
     current = {record.problem: record.problem_hash for record in latest}
-    groups: dict[tuple[str, str, Settings], list[Record]] = defaultdict(list)
+    groups: dict[tuple[str, str, Settings], list[R]] = defaultdict(list)
     for record in latest:
         if record.problem_hash == current[record.problem]:
             groups[record.device, record.card, yardstick_of(record.settings)].append(record)
@@ -82,7 +83,7 @@ def _place(path: str) -> Place:
     return place_of(PurePath(path))
 
 
-def _runs(name: str, level: int, variant: str, samples: dict[Sample, Record], listed: dict[int, str]) -> list[Run]:
+def _runs(name: str, level: int, variant: str, samples: dict[Sample, R], listed: dict[int, str]) -> list[Run[R]]:
     ordered = sorted(samples.items(), key=lambda pair: (pair[0].problem_id, pair[0].sample_id))
     with_a_sample = {sample.problem_id for sample in samples}
     without = {number: file for number, file in listed.items() if number not in with_a_sample}
@@ -97,7 +98,7 @@ def _runs(name: str, level: int, variant: str, samples: dict[Sample, Record], li
     return sorted(runs, key=lambda run: run.created)
 
 
-def _homes(records: Iterable[Record]) -> tuple[Path, ...]:
+def _homes(records: Iterable[Result]) -> tuple[Path, ...]:
     """The folders or data sets that hold the problems, newest first."""
     by_age = sorted(records, key=lambda record: record.created, reverse=True)
     paths = dict.fromkeys(record.problem_path for record in by_age if record.problem_path)

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.record import Record, Verdict
+from harness.record import Verdict
 from harness.results import scoring
 from harness.results.entrants import Entrant
+from harness.results.excerpt import Result
 from harness.results.scorecard import most_samples, usual_ks
 
 
@@ -41,7 +42,7 @@ def summarise(entrant: Entrant, ps: Sequence[float]) -> Summary:
     )
 
 
-def _figures(records: Sequence[Record], ps: Sequence[float], problems: int) -> Figures:
+def _figures(records: Sequence[Result], ps: Sequence[float], problems: int) -> Figures:
     return Figures(
         problems=scoring.problems_scored(records, problems=problems),
         fast_p={str(float(p)): scoring.fast_p(records, p, problems=problems) for p in ps},
