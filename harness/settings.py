@@ -75,7 +75,7 @@ class Settings:
     def on(self, device: str) -> "Settings":
         return replace(self, device=device)
 
-    def yardstick(self) -> "Settings":
+    def comparison_key(self) -> "Settings":
         """The part that must agree before two results are ranked together."""
         return Settings(
             mode=self.mode,

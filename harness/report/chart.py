@@ -48,7 +48,7 @@ def draw(records: Sequence[Record], *, top: int = 5) -> "Figure":
     return figure
 
 
-def _lines(timed: Sequence[Board], top: int) -> list[_Line]:
+def _lines(timed: Sequence[Board[Record]], top: int) -> list[_Line]:
     """A problem's name heads its solutions. A lone solution shares its problem's line."""
     groups = [(board.problem, [entry for entry in board.entries[:top] if entry.score]) for board in timed]
     lines: list[_Line] = []
@@ -79,11 +79,11 @@ def _draw_bars(axes: "Axes", entries: dict[int, Entry]) -> None:
         axes.annotate(label, (end, y), (5, 0), textcoords="offset points", verticalalignment="center")
 
 
-def _venue(board: Board) -> str:
-    return wording.venue(board.device, board.card, board.yardstick)
+def _venue(board: Board[Record]) -> str:
+    return wording.venue(board.device, board.card, board.settings)
 
 
-def _speedup(entry: Entry) -> float:
+def _speedup(entry: Entry[Record]) -> float:
     return entry.score.value if entry.score else 0
 
 

@@ -40,7 +40,7 @@ def render(boards: Sequence[Board[R]], cells_of: Callable[[R], str]) -> str:
 
 def _section(board: Board[R], cells_of: Callable[[R], str]) -> Iterator[str]:
     yield from ("", f"### {escaped(board.problem)}{' (older version)' * board.outdated}", "")
-    venue = wording.venue(board.device, board.card, board.yardstick)
+    venue = wording.venue(board.device, board.card, board.settings)
     yield f"{escaped(venue)}. Version {escaped(board.problem_hash[:8])}."
     if board.outdated:
         yield "The problem has changed since. Run these solutions again to rank them with the others."

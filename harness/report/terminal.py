@@ -39,7 +39,7 @@ def show(records: Sequence[Result], store: Store) -> None:
     shown = _shortlist(boards(records))
     venues = defaultdict(list)
     for board, entries in shown:
-        venues[wording.venue(board.device, board.card, board.yardstick)].append((board, entries))
+        venues[wording.venue(board.device, board.card, board.settings)].append((board, entries))
     for venue, sections in venues.items():
         screen.say(f"Speedup over eager PyTorch on {venue}", "bold")
         screen.draw(_table(sections, screen.console.width))

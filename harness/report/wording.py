@@ -83,17 +83,17 @@ def machine(device: str, card: str) -> str:
     return name if name.startswith("CPU") else f"CPU ({name})" if name else "CPU"
 
 
-def venue(device: str, card: str, yardstick: Settings) -> str:
+def venue(device: str, card: str, settings: Settings) -> str:
     """Where and how a board was measured: the card, and the settings that are not the default."""
     parts = (
         machine(device, card),
-        f"{yardstick.mode} mode only" if yardstick.mode != "both" else "",
-        yardstick.precision,
-        "TF32 allowed" if yardstick.allow_tf32 else "",
-        "checked only" if yardstick.check_only else "",
-        "by the wall clock" if yardstick.rank == "wall" else "",
-        "Triton interpreted" if yardstick.triton_interpret else "",
-        f"sizes {' x '.join(map(str, yardstick.sizes))}" if yardstick.sizes else "",
-        "checked at that shape alone" if yardstick.sizes and yardstick.only_sizes else "",
+        f"{settings.mode} mode only" if settings.mode != "both" else "",
+        settings.precision,
+        "TF32 allowed" if settings.allow_tf32 else "",
+        "checked only" if settings.check_only else "",
+        "by the wall clock" if settings.rank == "wall" else "",
+        "Triton interpreted" if settings.triton_interpret else "",
+        f"sizes {' x '.join(map(str, settings.sizes))}" if settings.sizes else "",
+        "checked at that shape alone" if settings.sizes and settings.only_sizes else "",
     )
     return ", ".join(filter(None, parts))

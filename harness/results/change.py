@@ -85,7 +85,7 @@ def _obstacle(before: Record, after: Record) -> str:
         return f"they ran on different cards ({before.card} and {after.card})"
     if before.problem_hash != after.problem_hash:
         return f"they solve different {'versions of the problem' if before.problem == after.problem else 'problems'}"
-    if before.settings.yardstick() != after.settings.yardstick():
+    if before.settings.comparison_key() != after.settings.comparison_key():
         return "they ran with different modes, precisions, TF32 settings or sizes"
     return next((f"one is {record.verdict}" for record in (before, after) if not record.verdict.scored), "")
 

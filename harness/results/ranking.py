@@ -33,7 +33,7 @@ class Board(Generic[R]):
     problem_hash: str
     device: str
     card: str
-    yardstick: Settings
+    settings: Settings
     outdated: bool  # the problem's newest result is of another version
     entries: tuple[Entry[R], ...]
 
@@ -74,9 +74,9 @@ def natural(name: str) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=1024)
-def yardstick_of(settings: Settings) -> Settings:
-    """`Settings.yardstick`, made once for the thousands of records that share their settings."""
-    return settings.yardstick()
+def comparison_key(settings: Settings) -> Settings:
+    """`Settings.comparison_key`, made once for the thousands of records that share their settings."""
+    return settings.comparison_key()
 
 
 def boards(records: Iterable[R]) -> list[Board[R]]:
@@ -84,12 +84,12 @@ def boards(records: Iterable[R]) -> list[Board[R]]:
     groups: dict[tuple[str, str, str, str, Settings], dict[str, R]] = defaultdict(dict)
     current = {}
     for record in sorted(records, key=lambda record: record.created):
-        key = (record.problem, record.problem_hash, record.device, record.card, yardstick_of(record.settings))
+        key = (record.problem, record.problem_hash, record.device, record.card, comparison_key(record.settings))
         groups[key][record.solution] = record
         current[record.problem] = record.problem_hash
     found = [
-        Board(problem, version, device, card, yardstick, version != current[problem], _ranked(group.values()))
-        for (problem, version, device, card, yardstick), group in groups.items()
+        Board(problem, version, device, card, settings, version != current[problem], _ranked(group.values()))
+        for (problem, version, device, card, settings), group in groups.items()
     ]
     return sorted(found, key=lambda board: (board.device != "cuda", board.card, natural(board.problem), board.outdated))
 

@@ -40,7 +40,7 @@ def folder_of(results: Path, problem: str) -> Path:
 
 def common_settings(record: Record) -> Settings:
     """The settings that all the cells of one sweep share."""
-    return replace(record.settings.yardstick(), sizes=(), only_sizes=False, precision=None)
+    return replace(record.settings.comparison_key(), sizes=(), only_sizes=False, precision=None)
 
 
 def latest(records: Sequence[Record]) -> list[Record]:

@@ -21,7 +21,7 @@ _LOG_LINES = 25
 
 def show(screen: Screen, record: Record, store: Store) -> None:
     screen.say(headline(record))
-    venue = wording.venue(record.device, record.card, record.settings.yardstick())
+    venue = wording.venue(record.device, record.card, record.settings.comparison_key())
     screen.say(f"Judged on {venue} at {wording.moment(record.created)}, with seed {record.seed}.", "dim")
     failures = record.failures if record.verdict.scored else ()  # or they are not the solution's
     if record.reason and not any(failure.message in record.reason for failure in failures):

@@ -41,7 +41,7 @@ def render(
     """
     venues: dict[str, list[Board[R]]] = defaultdict(list)
     for board in boards:
-        venues[wording.venue(board.device, board.card, board.yardstick)].append(board)
+        venues[wording.venue(board.device, board.card, board.settings)].append(board)
     scored = defaultdict(list)
     for entrant in entrants:
         scored[venue_of(entrant)].append(entrant)
@@ -116,7 +116,7 @@ def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -
 
 def _curve(boards: Sequence[Board[R]]) -> list[tuple[float, float]]:
     """fast_p at 0, at 1 and at its steps, up to a round number that a few outliers cannot stretch."""
-    if not was_timed([entry.record for board in boards for entry in board.entries]) or boards[0].yardstick.check_only:
+    if not was_timed([entry.record for board in boards for entry in board.entries]) or boards[0].settings.check_only:
         return []
     steps = sorted(
         max(entry.score.value if entry.score else 0 for entry in board.entries)

@@ -10,7 +10,7 @@ from typing import Generic
 
 from harness.errors import UsageError
 from harness.results.excerpt import R, Result
-from harness.results.ranking import natural, yardstick_of
+from harness.results.ranking import comparison_key, natural
 from harness.results.store import is_partial, newest
 from harness.settings import Settings
 from harness.sources.naming import Place, Sample, place_of, sample_of
@@ -19,7 +19,7 @@ from harness.sources.problems import Catalog
 
 @dataclass(frozen=True)
 class Run(Generic[R]):
-    """Its samples were all measured alike: one card, one yardstick, one version of each problem."""
+    """Its samples were all measured alike: one card, one comparison key, one version of each problem."""
 
     name: str  # of the folder that holds the samples
     level: int
@@ -68,13 +68,13 @@ def run_name(sample: Result) -> str:
 
 
 def measured_alike(records: Iterable[R]) -> list[list[R]]:
-    """The newest record of each solution, by card and yardstick, without those of a problem's older versions."""
+    """The newest record of each solution, by card and comparison key, without those of a problem's older versions."""
     latest = sorted(newest(records), key=lambda record: record.created)
     current = {record.problem: record.problem_hash for record in latest}
     groups: dict[tuple[str, str, Settings], list[R]] = defaultdict(list)
     for record in latest:
         if record.problem_hash == current[record.problem]:
-            groups[record.device, record.card, yardstick_of(record.settings)].append(record)
+            groups[record.device, record.card, comparison_key(record.settings)].append(record)
     return list(groups.values())
 
 
