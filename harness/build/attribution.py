@@ -4,8 +4,9 @@ import functools
 import re
 from collections.abc import Callable
 
-from harness.build import diagnostics, toolchain
+from harness.build import toolchain
 from harness.build.syntax import Source
+from harness.record import compiler_errors
 
 # In the words of nvcc and of g++, errors that neither a missing header nor the cut between the halves can cause.
 _PLAIN = re.compile(
@@ -21,14 +22,16 @@ _UNDEFINED = re.compile(
     r'|^namespace "[\w:]+" has no member "(\w+)"'
 )
 _DEPENDS_ON_HEADERS = re.compile(r"half|bfloat|complex|std::|harness_|__cuda|pybind|incomplete", re.IGNORECASE)
-_PTXAS = re.compile(r"^ptxas (?:error|fatal).*(?:too much (?:shared|local|parameter))", re.MULTILINE)
+_OVER_A_LIMIT = re.compile(r"too much (?:shared|local|parameter)")  # from ptxas
 
 
 def is_the_sources_own(log: str, name: str, source: Source, is_in_headers: Callable[[str], bool]) -> bool:
     """`log` is from compiling a half of the file `name`. `is_in_headers` knows every word of torch's full header."""
-    if (error := diagnostics.first_located(log)) is None:
-        return bool(_PTXAS.search(log))
-    file, line, message = error
+    if (error := compiler_errors.first(log)) is None:
+        return False
+    file, line, message = error.file, error.line, error.message
+    if not file:
+        return any(_OVER_A_LIMIT.search(one.message) for one in compiler_errors.read(log))
     if file != name or not 0 < line <= source.text.count("\n") + 1 or _DEPENDS_ON_HEADERS.search(message):
         return False
     if (undefined := _UNDEFINED.search(message)) is None:

@@ -12,7 +12,7 @@ from harness.build.objects import Compiler, Object
 from harness.build.outcome import NeedsGpu
 from harness.build.recipe import Recipe
 from harness.errors import HarnessError
-from harness.record import Build, KernelResources
+from harness.record import Build, KernelResources, compiler_errors
 
 _RECORD = "build.json"
 
@@ -87,5 +87,5 @@ def _link(recipe: Recipe, objects: list[Object], runner: Runner, folder: Path) -
     try:
         runner.run(command, folder)
     except Rejected as rejection:
-        require_cuda_libraries(diagnostics.missing_libraries(str(rejection)))
+        require_cuda_libraries(compiler_errors.missing_libraries(str(rejection)))
         raise

@@ -23,7 +23,7 @@ from harness.build.commands import Rejected
 from harness.build.locate import SourceMap
 from harness.build.outcome import CompileError, NeedsGpu
 from harness.build.recipe import Recipe, Unit, local_headers, without_idle_folders
-from harness.record import Build
+from harness.record import Build, compiler_errors
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _one_at_a_time = threading.RLock()  # reading a recipe patches torch's module
@@ -144,7 +144,7 @@ def _leave_to_torch(
         with _arch_list(settings), _load_errors(failure):
             loaded, build = unassisted.build(function, call, cuda=cuda)
     except Rejected as rejection:
-        extension.require_cuda_libraries(diagnostics.missing_libraries(str(rejection)))
+        extension.require_cuda_libraries(compiler_errors.missing_libraries(str(rejection)))
         raise failure(str(rejection)) from None
     report(build)
     return loaded

@@ -7,18 +7,14 @@ from pathlib import PurePath
 from typing import Protocol
 
 from harness.errors import UsageError
-from harness.record import launches, mismatch
+from harness.record import compiler_errors, launches, mismatch
 from harness.record.parts import CONSTRUCT, LOAD, Build, Failure, Profile, Speedup, Verdict
 from harness.settings import Settings
 
 _MOST_ERRORS, _MOST_FAILURES, _MOST_KERNELS, _MOST_OPERATORS = 5, 3, 5, 12
-_LINES_OF_AN_ERROR, _TRACEBACK_LINES, _PRINTED_LINES = 6, 14, 8
+_TRACEBACK_LINES, _PRINTED_LINES = 14, 8
 _LINE_CHARACTERS, _MESSAGE_CHARACTERS = 240, 700
-_PRINTED = "--- the end of what the solution printed ---"
 
-_ERROR = re.compile(r"([^\s:(][^:(]*)(?::(\d+)(?::\d+)?|\((\d+)\)): (?:fatal |catastrophic )?error(?: #[\w-]+)?: (.*)")
-_OTHER_ERROR = re.compile(r"ptxas.*\b(?:error|fatal)\b|undefined reference|multiple definition")
-_ENDS_AN_ERROR = re.compile(r"\$ |compilation terminated|\d+ errors? detected|ninja:|.*\bwarning\b|.*: In ")
 _GUTTER = re.compile(r"\s*\d*\s*\|")  # of g++'s excerpts
 _QUOTED_PATH = re.compile(r"""(["'])(?:~|\.{1,2})?/[^"'\n]{0,1000}/([^/"'\n]{0,255})\1""")
 _PATH = re.compile(r"""(?:(?<![\w.)\]>/*])|(?<=\B-[IL])|(?<=file://))(?:~|\.{1,2})?/(?:[^\s/:"'`,;()<>]+/)+""")
@@ -116,18 +112,12 @@ def _failure(failure: Failure, record: Judged) -> Iterator[str]:
     trial = {LOAD: "", CONSTRUCT: "constructing the model"}.get(failure.trial, failure.trial)
     place = f"{trial} ({details})" if trial and details else trial
     text = f"{place}{': ' if place else ''}{_cut(failure.message, _MESSAGE_CHARACTERS)}"
-    yield "\n".join([text, *_source_line(record, _line_in(failure.message, record))])
+    line = compiler_errors.line_named(failure.message, PurePath(record.solution_path).name or "solution.py")
+    yield "\n".join([text, *_source_line(record, line)])
     if failure.footprint:
         reading = mismatch.read(failure.footprint)
         yield "\n".join([reading.total, *(f"  {place}" for place in reading.places)])
         yield from reading.suspects
-
-
-def _line_in(message: str, record: Judged) -> int:
-    """The line of the solution that a message names, or 0."""
-    name = PurePath(record.solution_path).name or r"solution.py"
-    found = re.search(rf"(?<![\w.-]){re.escape(name)}:(\d{{1,9}}):", message)
-    return int(found[1]) if found else 0
 
 
 def _source_line(record: Judged, number: int) -> list[str]:
@@ -184,7 +174,7 @@ def _kernel_name(name: str) -> str:
 
 def _log(record: Judged) -> Iterator[str]:
     """A compiler's first errors, or else the end of a traceback; and then the last that the solution printed."""
-    log, _, printed = record.log.partition(_PRINTED)
+    log, _, printed = record.log.partition(compiler_errors.PRINTED)
     lines = log.strip().split("\n")
     if record.verdict == Verdict.COMPILE_ERROR and (errors := list(islice(_errors(lines, record), _MOST_ERRORS))):
         yield from errors
@@ -202,19 +192,15 @@ def _tail(title: str, lines: list[str], most: int, record: Judged) -> str:
 def _errors(lines: list[str], record: Judged) -> Iterator[str]:
     """Each error with the compiler's excerpt and notes. The failure has told the first, with its line in the file."""
     seen: set[str] = set()
-    for index, line in enumerate(lines):
-        error = _ERROR.fullmatch(line[: 10 * _LINE_CHARACTERS])
-        if not (error or _OTHER_ERROR.search(line[: 10 * _LINE_CHARACTERS])) or line in seen:
+    for error in compiler_errors.read("\n".join(lines)):
+        line, *context = (lines[at] for at in error.log_lines)
+        if line in seen:
             continue
-        following: list[str] = []
-        for after in lines[index + 1 : index + 1 + _LINES_OF_AN_ERROR]:
-            if not after.strip() or _ENDS_AN_ERROR.match(after) or _ERROR.match(after[: 10 * _LINE_CHARACTERS]):
-                break
-            following.append(_GUTTER.sub("   ", after, count=1) if _GUTTER.match(after) else after)
-        if error and not seen and error[4].strip() in record.reason:
-            told = [after for after in following if after.strip() not in record.source]
+        context = [_GUTTER.sub("   ", after, count=1) if _GUTTER.match(after) else after for after in context]
+        if not seen and error.message in record.reason:
+            told = [after for after in context if after.strip() not in record.source]
         else:  # the compiler's line numbers are those of a generated file
-            told = [f"error: {error[4]}" if error else line, *following]
+            told = [f"error: {error.message}" if error.file else line, *context]
         seen.add(line)
         yield _tail("", told, len(told), record)
 

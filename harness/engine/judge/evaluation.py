@@ -22,7 +22,7 @@ from harness.engine.protocol.faults import Cause
 from harness.engine.reference import trials
 from harness.engine.timing.statistics import geometric_mean
 from harness.errors import HarnessError
-from harness.record import LOAD, Failure, KernelBenchVerdict, Record, Timing, Verdict
+from harness.record import LOAD, Failure, KernelBenchVerdict, Record, Timing, Verdict, compiler_errors
 from harness.record.reasons import reason
 from harness.trial import BACKWARD
 
@@ -94,7 +94,7 @@ class Evaluation:
         self.had_caches = any(fact.had_caches for fact in worker.facts)
         self._set(dependencies=tuple(worker.dependencies.values()))
         if printed := worker.end():
-            log += f"\n--- the end of what the solution printed ---\n{printed}"
+            log += f"\n{compiler_errors.PRINTED}\n{printed}"
         self._set(log=log.strip(), builds=tuple(filter(None, worker.builds)), notes=self._notes(None in worker.builds))
         if self._settings.sanitize:
             self._sanitize()

@@ -17,6 +17,7 @@ import pynvml
 from harness.build import toolchain
 from harness.errors import HarnessError
 from harness.plain import from_plain
+from harness.record import compiler_errors
 from harness.report.explain.counters import find_ncu
 from harness.system import cards
 from harness.system.paths import cache_dir
@@ -155,8 +156,8 @@ def _compile(command: list[str], name: str, source: str, environment: dict[str, 
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / name).write_text(source)
         status, output = _run([*command, "-c", str(file), "-o", str(file.with_suffix(".o"))], environment)
-    errors = [line for line in output.splitlines() if "error" in line or "fatal" in line]
-    return "" if status == 0 else (errors or output.splitlines() or [f"exit status {status}"])[0].strip()
+    error, lines = compiler_errors.first(output), output.split("\n")
+    return "" if status == 0 else lines[error.log_lines.start if error else 0].strip() or f"exit status {status}"
 
 
 def _cache() -> tuple[str, int]:
