@@ -33,7 +33,7 @@ _FILE = re.compile(r"\w[\w.+-]*")
 _SUMS, _LARGEST_SUMMED_BYTES = ".sums", 64 << 20  # of a larger file, only the size is kept
 _IN_USE = ".in-use"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_own_root: Path | None = None
+_private_root: Path | None = None
 
 
 def key_of(*parts: object) -> str:
@@ -41,19 +41,19 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def use_own(root: Path) -> None:
-    """From now on, this process has a cache of its own under `root`."""
-    global _own_root
-    _own_root = root
+def use_private(root: Path) -> None:
+    """From now on, this process uses a private cache under `root` instead of the shared one."""
+    global _private_root
+    _private_root = root
 
 
-def holds(path: str) -> bool:
+def is_entry_file(path: str) -> bool:
     """Whether `path` is a file of some entry."""
     return Path(path).parent.parent == _folder("entries")
 
 
-def is_own() -> bool:
-    return _own_root is not None
+def is_private() -> bool:
+    return _private_root is not None
 
 
 def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
@@ -62,8 +62,8 @@ def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
     When `make` raises, nothing is stored. An entry that has been damaged is made again.
     """
     entry = _folder("entries") / key
-    if _hold(entry, held):
-        if _is_whole(entry):
+    if _mark_in_use(entry, held):
+        if _is_intact(entry):
             return entry
         discard(key)
     limit_bytes = _limit_bytes()
@@ -72,7 +72,7 @@ def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
             _folder(name).mkdir(parents=True, exist_ok=True)
         with _exclusive(lock := _folder("locks") / key):
             try:
-                while not _hold(entry, held):
+                while not _mark_in_use(entry, held):
                     _fill(entry, make, held, limit_bytes)
             finally:
                 lock.unlink(missing_ok=True)  # at worst two processes now make the same entry, and one is dropped
@@ -85,11 +85,11 @@ def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
 
 
 @contextmanager
-def workbench(key: str) -> Iterator[Path]:
-    """A folder for one process at a time to build in. What an earlier one left there may still be there."""
+def exclusive_folder(key: str) -> Iterator[Path]:
+    """A build folder that one process uses at a time. It may hold an earlier process's files."""
     with ExitStack() as held:
         folder = obtain(key, lambda _: None, held)
-        with _exclusive(folder / ".workbench"):
+        with _exclusive(folder / ".exclusive"):
             yield folder
 
 
@@ -103,13 +103,13 @@ def discard(key: str) -> None:
 def export_entries(keys: Sequence[str], root: Path | None = None) -> bytes:
     """These builds as one blob for `import_entries` on another machine. A key not in the cache is left out.
 
-    `root` is that of a solution's own cache, if they are to come from there.
+    With `root`, they are read from the private cache under it.
     """
     blob = io.BytesIO()
     with ExitStack() as held, tarfile.open(fileobj=blob, mode="w:gz", compresslevel=1) as archive:
         for key in dict.fromkeys(keys):
             entry = _folder("entries", root) / key
-            if _KEY.fullmatch(key) and not entry.is_symlink() and _hold(entry, held):
+            if _KEY.fullmatch(key) and not entry.is_symlink() and _mark_in_use(entry, held):
                 for file in sorted(entry.iterdir()):
                     if _FILE.fullmatch(file.name) and file.is_file() and not file.is_symlink():
                         archive.add(file, f"{key}/{file.name}")
@@ -117,7 +117,7 @@ def export_entries(keys: Sequence[str], root: Path | None = None) -> bytes:
 
 
 def import_entries(blob: bytes, root: Path | None = None) -> None:
-    """Add the builds in a blob from `export_entries` to this machine's cache, or to the own cache under `root`."""
+    """Add the builds in a blob from `export_entries` to this machine's cache, or to the private cache under `root`."""
     entries: dict[str, dict[str, bytes]] = {}
     try:
         with tarfile.open(fileobj=io.BytesIO(blob), mode="r:gz") as archive:
@@ -145,7 +145,7 @@ def _write_files(files: dict[str, bytes], folder: Path) -> None:
 
 
 def _folder(name: str, root: Path | None = None) -> Path:
-    return (root or _own_root or cache_dir()) / "builds" / name
+    return (root or _private_root or cache_dir()) / "builds" / name
 
 
 def _limit_bytes() -> float:
@@ -186,11 +186,11 @@ def _exclusive(path: Path) -> Iterator[int]:
 
 
 def _open_in_use(folder: Path, access: int) -> int:
-    """A solution can write in its own cache, so the name may be a link or a pipe."""
+    """A solution can write in its private cache, so the name may be a link or a pipe."""
     return os.open(folder / _IN_USE, access | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
-def _hold(folder: Path, held: ExitStack) -> bool:
+def _mark_in_use(folder: Path, held: ExitStack) -> bool:
     """Mark a folder as in use, and as just used. False if it is not there."""
     try:
         descriptor = _open_in_use(folder, os.O_RDONLY)
@@ -212,12 +212,12 @@ def _fill(entry: Path, make: Callable[[Path], None], held: ExitStack, limit_byte
         for other in _folder("unfinished").iterdir():
             _remove_if_idle(other)
         draft.mkdir()
-        _hold(draft, held)
+        _mark_in_use(draft, held)
     try:
         make(draft)
         _write_sums(draft)
-        with _exclusive(_folder("size")) as ledger:
-            _account(ledger, _size_bytes(draft), limit_bytes)
+        with _exclusive(_folder("size")) as size_file:
+            _add_size_and_evict(size_file, _size_bytes(draft), limit_bytes)
             try:
                 draft.rename(entry)
             except OSError as error:  # NFS may say for a while that another machine's entry does not exist
@@ -227,9 +227,9 @@ def _fill(entry: Path, make: Callable[[Path], None], held: ExitStack, limit_byte
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _account(ledger: int, added_bytes: int, limit_bytes: float) -> None:
+def _add_size_and_evict(size_file: int, added_bytes: int, limit_bytes: float) -> None:
     """Add to the running total. Past the limit, recount and evict the least recently used entries."""
-    recorded = os.pread(ledger, 32, 0).strip()
+    recorded = os.pread(size_file, 32, 0).strip()
     total_bytes = int(recorded) + added_bytes if recorded.isdigit() else math.inf
     if total_bytes > limit_bytes:
         entries = []
@@ -241,7 +241,7 @@ def _account(ledger: int, added_bytes: int, limit_bytes: float) -> None:
         for _, size_bytes, entry in sorted(entries):
             if total_bytes > goal_bytes and _remove_if_idle(entry):
                 total_bytes -= size_bytes
-    os.pwrite(ledger, f"{total_bytes:<32}".encode(), 0)
+    os.pwrite(size_file, f"{total_bytes:<32}".encode(), 0)
 
 
 def _sum(file: Path) -> list[int]:
@@ -255,7 +255,7 @@ def _write_sums(folder: Path) -> None:
     (folder / _SUMS).write_text(json.dumps(sums))
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_intact(entry: Path) -> bool:
     try:
         return all(_sum(entry / name) == known for name, known in json.loads((entry / _SUMS).read_text()).items())
     except (OSError, ValueError, AttributeError):

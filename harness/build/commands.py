@@ -35,11 +35,11 @@ _MACHINE_FAULT = re.compile(
 )
 
 
-class Rejected(Exception):
-    """A compiler refused its input. The message is its output."""
+class CompilerFailed(Exception):
+    """A compiler rejected its input. The message is its output."""
 
     @property
-    def lasting(self) -> bool:
+    def is_cacheable(self) -> bool:
         """False for a missing header or library, or a compiler that died, since the next try may differ."""
         return not re.search(
             r"No such file or directory|cannot find -l|Permission denied|signal terminated|due to signal", str(self)
@@ -73,15 +73,17 @@ class Runner:
             self._started_s += time.monotonic() - before_s
 
     def run(self, command: Sequence[str], folder: Path) -> str:
-        """The command's output. Raises `Rejected` if it fails through no fault of the machine."""
-        policy = self.policy and self.policy(folder, [Path(word).parent for word in command if cache.holds(word)])
+        """The command's output. Raises `CompilerFailed`, or `HarnessError` where the machine is the cause."""
+        policy = self.policy and self.policy(
+            folder, [Path(word).parent for word in command if cache.is_entry_file(word)]
+        )
         with self._lock, entrance(policy) if policy else nullcontext() as confine:
             if self._stopped or self.wall_s >= self._timeout_s:
                 raise self._timeout(command, "")
             process = subprocess.Popen(
                 ["nice", "-n", str(_NICENESS), *command] if shutil.which("nice") else command,
                 cwd=folder,
-                env={**os.environ, "LC_ALL": "C", "TMPDIR": str(folder)},  # a killed compiler's litter goes with it
+                env={**os.environ, "LC_ALL": "C", "TMPDIR": str(folder)},  # a killed compiler's files go with it
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -115,9 +117,9 @@ class Runner:
                 f"{Path(command[0]).name} failed through no fault of the solution ({fault}). "
                 f"Free some memory, or some space under {folder.parents[1]}, then run again."
             )
-        raise Rejected(f"$ {shlex.join(command)}\n{output}")
+        raise CompilerFailed(f"$ {shlex.join(command)}\n{output}")
 
-    def together(self, *jobs: Callable[[], T]) -> list[T]:
+    def in_parallel(self, *jobs: Callable[[], T]) -> list[T]:
         """Run jobs at the same time. When all have ended, the failure of the first in order is raised."""
         with ThreadPoolExecutor(max(1, min(len(jobs), usable_cores() + 1))) as pool:
             futures = [pool.submit(job) for job in jobs]
@@ -126,7 +128,7 @@ class Runner:
             except BaseException:
                 self.stop()
                 raise
-        if errors:  # a fault of the machine outranks a rejection, which would be cached
+        if errors:  # a fault of the machine outranks a compile error, which would be cached
             raise next((error for error in errors if isinstance(error, HarnessError)), errors[0])
         return [future.result() for future in futures]
 
@@ -147,7 +149,7 @@ def machine_fault(returncode: int, output: str, folder: Path) -> str | None:
     if found := _MACHINE_FAULT.search(output):
         return found[0].strip()
     if -returncode in _KILLS or returncode - 128 in _KILLS:
-        return "it was killed, perhaps for want of memory"
+        return "it was killed, perhaps because memory ran out"
     if returncode in (126, 127):
         return output.strip() or "it could not be started"
     if shutil.disk_usage(folder).free < _MIN_FREE_BYTES:

@@ -1,4 +1,4 @@
-"""A recipe's built extension: from the cache, or built and put there. A failure to compile is stored too."""
+"""Gets a recipe's extension from the cache, building it on a miss. Compile errors are cached too."""
 
 import ctypes.util
 import json
@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness.build import cache, diagnostics, routes, toolchain
-from harness.build.commands import PolicyFor, Rejected, Runner
+from harness.build.commands import CompilerFailed, PolicyFor, Runner
 from harness.build.objects import Compiler, Object
 from harness.build.outcome import NeedsGpu
 from harness.build.recipe import Recipe
@@ -18,7 +18,7 @@ _RECORD = "build.json"
 
 
 def obtain(recipe: Recipe, timeout_s: float, held: ExitStack, policy: PolicyFor | None = None) -> tuple[Build, Path]:
-    """The build and the folder with its library, which stays until `held` closes. Raises `Rejected`."""
+    """The build and the folder with its library, which stays until `held` closes. Raises `CompilerFailed`."""
     cached = True
 
     def make(folder: Path) -> None:
@@ -31,14 +31,14 @@ def obtain(recipe: Recipe, timeout_s: float, held: ExitStack, policy: PolicyFor 
         try:
             record = json.loads((folder / _RECORD).read_text())
             if "rejected" in record:
-                raise Rejected(record["rejected"])
+                raise CompilerFailed(record["rejected"])
             if (folder / f"{recipe.name}.so").stat().st_size == record["size_bytes"]:
                 kernels = tuple(KernelResources(**kernel) for kernel in record["kernels"])
                 times = record["cpu_s"], record["wall_s"]
                 return Build(recipe.name, recipe.key, record["method"], recipe.cuda, cached, *times, kernels), folder
         except (OSError, ValueError):
             pass
-        cache.discard(recipe.key)  # damaged, as by a power cut
+        cache.discard(recipe.key)  # damaged, for example by a power cut
     raise HarnessError(f"The build cache does not keep what is written to {folder}. Set HARNESS_CACHE_DIR.")
 
 
@@ -62,15 +62,15 @@ def _build(recipe: Recipe, runner: Runner, folder: Path) -> dict[str, object]:
             objects = routes.stock(recipe, compiler) if recipe.stock else routes.fastest(recipe, compiler)
             try:
                 _link(recipe, objects, runner, folder)
-            except Rejected as rejection:
-                if "cannot find -l" in str(rejection) or all(item.method in ("plain", "stock") for item in objects):
+            except CompilerFailed as error:
+                if "cannot find -l" in str(error) or all(item.method in ("plain", "stock") for item in objects):
                     raise
                 objects = routes.stock(recipe, compiler)
                 _link(recipe, objects, runner, folder)
-        except Rejected as rejection:
-            if not rejection.lasting:
+        except CompilerFailed as error:
+            if not error.is_cacheable:
                 raise
-            return {"rejected": str(rejection)}
+            return {"rejected": str(error)}
     return {
         "method": max((item.method for item in objects), key=routes.METHODS.index),
         "cpu_s": runner.cpu_s,
@@ -86,6 +86,6 @@ def _link(recipe: Recipe, objects: list[Object], runner: Runner, folder: Path) -
     command = [*toolchain.cxx(), *(str(item.path) for item in objects), *recipe.link_flags, "-o", f"{recipe.name}.so"]
     try:
         runner.run(command, folder)
-    except Rejected as rejection:
-        require_cuda_libraries(compiler_errors.missing_libraries(str(rejection)))
+    except CompilerFailed as error:
+        require_cuda_libraries(compiler_errors.missing_libraries(str(error)))
         raise

@@ -1,6 +1,7 @@
 """The fast routes for one source that includes torch's headers.
 
-Planning a route raises `Unsure` when it might not give the stock meaning. It returns a job that runs the compilers.
+Planning a route raises `Unsupported` if the result could differ from a stock build's. Otherwise it returns a job
+that runs the compilers.
 """
 
 import re
@@ -10,17 +11,17 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from harness.build import attribution, diagnostics, toolchain
-from harness.build.commands import Rejected
+from harness.build import diagnostics, toolchain, user_errors
+from harness.build.commands import CompilerFailed
 from harness.build.flags import HostFlags, host_flags
 from harness.build.headers import Index, SetUp, native
 from harness.build.includes import BINDINGS, FULL, PRECOMPILED, UMBRELLAS, including, is_torch_header
-from harness.build.names import Hidden
+from harness.build.names import MissingNames
 from harness.build.objects import Compiler, Object
 from harness.build.recipe import Unit
 from harness.build.split import Split
 from harness.build.syntax import Declaration, Source
-from harness.build.tokens import Edit, Unsure, apply
+from harness.build.tokens import Edit, Unsupported, apply
 
 Job = Callable[[], list[Object]]
 
@@ -40,13 +41,13 @@ class Planner:
         self._full = any(header in FULL for header in source.includes.values())
         headers = set(source.includes.values())
         if headers.isdisjoint(UMBRELLAS) or unit.local_headers:
-            raise Unsure("it chooses its own headers")
+            raise Unsupported("it includes neither torch/extension.h nor torch/types.h, or has headers of its own")
         if any(not re.search(r'include\s*[<"]', directive.text) for directive in source.includes):
-            raise Unsure("a macro names a header")
+            raise Unsupported("a macro names a header")
         self._macros_before = self._check_order()
 
     def precompiled(self, *, light: bool) -> Job:
-        """A C++ source against the precompiled header, alone if `light`, else with as much more as it needs."""
+        """A C++ source with the precompiled header. If `light`, the binder replaces pybind11's headers."""
         words = self._source.words([*self._source.code, *self._source.conditions])
         text = apply(self._source.text, self._without(UMBRELLAS))
         return self._host(f"#line 1\n{text}", words, "pch", light=light)
@@ -55,15 +56,17 @@ class Planner:
         """A .cu source in two halves. With `main`, the host half also holds that file's bindings."""
         split, source = self._split, self._source
         if any(is_torch_header(header) and header.endswith(".cuh") for header in source.includes.values()):
-            raise Unsure("it includes torch's device headers")
+            raise Unsupported("it includes torch's device headers")
         text = native("host.h") + split.host
         if main:
             if _MODULE in split.host_words:
-                raise Unsure("both sources define a module")
+                raise Unsupported("both sources define a module")
             text = main._bindings_for(self) + text
         conditions = source.words(source.conditions)
         host = self._host(text, split.host_words | conditions, "split", light=light, binds=main is not None)
-        self._refuse(self._touched(self._index.device, split.device_words | conditions, split.device_declarations))
+        self._require_none(
+            self._missing_names_used(self._index.device, split.device_words | conditions, split.device_declarations)
+        )
 
         def device(instances: list[str]) -> list[Object]:
             # Since CUDA 12.8 the function that launches a template kernel is private to its file by default.
@@ -77,10 +80,10 @@ class Planner:
                 instances = _kernel_symbols(on_host[0].path, split.template_names)
                 on_device = device(sorted(name for name in instances.values() if name.startswith("void ")))
             else:
-                on_host, on_device = self._compiler.runner.together(host, partial(device, []))
+                on_host, on_device = self._compiler.runner.in_parallel(host, partial(device, []))
             wanted, defined = (_kernel_symbols(one[0].path, split.kernel_names) for one in (on_host, on_device))
             if lacking := wanted.keys() - defined.keys():
-                raise Unsure(f"nvcc did not define {min(lacking)}")
+                raise Unsupported(f"nvcc did not define {min(lacking)}")
             return [*on_device, *on_host]  # in this order, so that nvcc's template kernels are the ones linked
 
         return job
@@ -88,18 +91,18 @@ class Planner:
     def trimmed(self) -> Job:
         """A whole .cu source under nvcc, with `torch/types.h` for `torch/extension.h`."""
         if not self._full:
-            raise Unsure("there is nothing to trim")
+            raise Unsupported("it does not include torch/extension.h")
         self._check_macros()
         words = self._source.words([*self._source.code, *self._source.conditions])
-        self._refuse(self._touched(self._index.types, words, self._source.declarations))
+        self._require_none(self._missing_names_used(self._index.types, words, self._source.declarations))
         text = apply(self._source.text, self._without(FULL, f"#include <{PRECOMPILED}>"))
         return lambda: [self._compiler.compile(replace(self._unit, text=text), "trimmed", first_error=True)]
 
-    def is_to_blame(self, rejection: Exception) -> bool:
-        """Whether a fast route failed on an error of this source that the stock command would meet too."""
+    def is_user_error(self, error: Exception) -> bool:
+        """Whether a fast route's failure is an error that the stock command would report too."""
         is_in_headers = lambda word: self._index.mentions({word})  # noqa: E731
-        return isinstance(rejection, Rejected) and attribution.is_the_sources_own(
-            str(rejection), self._unit.name, self._source, is_in_headers
+        return isinstance(error, CompilerFailed) and user_errors.is_user_error(
+            str(error), self._unit.name, self._source, is_in_headers
         )
 
     @cached_property
@@ -115,7 +118,7 @@ class Planner:
         pieces: list[Callable[[HostFlags], object]] = [self._set_up.precompiled, self._set_up.index]
         pieces += [self._set_up.binder] if binds else []
         with self._compiler.runner.paused():
-            self._set_up.runner.together(*(partial(piece, self._flags) for piece in pieces))
+            self._set_up.runner.in_parallel(*(partial(piece, self._flags) for piece in pieces))
 
     def _host(self, text: str, words: set[str], method: str, *, light: bool, binds: bool = False) -> Job:
         source, flags = self._source, self._flags
@@ -124,16 +127,16 @@ class Planner:
         self._check_macros()
         prelude = native("bind.h") if binds else ""
         if self._full and light:
-            touched = self._touched(self._index.types, words, source.declarations)
-            self._refuse(touched - _LIGHT_BINDINGS if binds else touched)
+            touched = self._missing_names_used(self._index.types, words, source.declarations)
+            self._require_none(touched - _LIGHT_BINDINGS if binds else touched)
         elif self._full:
             prelude = including(
-                FULL[:1] if self._touched(self._index.bindings, words, source.declarations) else BINDINGS
+                FULL[:1] if self._missing_names_used(self._index.bindings, words, source.declarations) else BINDINGS
             )
         elif not light:
-            raise Unsure("it does not include the bindings' headers")
+            raise Unsupported("it does not include the bindings' headers")
         if binds and any(re.match(r"pybind11/|torch/", name) for name in {*source.includes.values()} - {*UMBRELLAS}):
-            raise Unsure("it includes more of the bindings' headers")
+            raise Unsupported("it includes more of the bindings' headers")
         command = [*flags.all, "-include", str(self._set_up.precompiled(flags)), "-x", "c++"]
         if self._unit.cuda:  # the folder that nvcc adds by itself
             command += ["-isystem", f"{toolchain.cuda_home()}/include/cccl"]
@@ -149,55 +152,59 @@ class Planner:
         """
         source, mine, theirs = self._source, self._flags, cuda._flags
         if not source.declarations or source.declarations[-1].function != _MODULE or not self._full:
-            raise Unsure("no module")
+            raise Unsupported("the C++ source does not end with PYBIND11_MODULE")
         *prototypes, module = source.declarations
         if source.directives.keys() != source.includes.keys():
-            raise Unsure("it has directives")
+            raise Unsupported("it has directives")
         if not {*source.includes.values()} <= {*UMBRELLAS, *_ALREADY_INCLUDED}:
-            raise Unsure("it has headers of its own")
+            raise Unsupported("it has headers of its own")
         if mine.standard != theirs.standard or not {*mine.all} - {mine.optimisation} <= {*theirs.all}:
-            raise Unsure("its flags differ")
+            raise Unsupported("the two sources have different flags")
         if source.words(source.code) & theirs.macro_names - mine.macro_names:
-            raise Unsure("it uses a macro that only nvcc is given")
+            raise Unsupported("it uses a macro that only nvcc is given")
         cuda._wait_for_set_up(binds=True)
         index = cuda._index
-        self._refuse(self._touched(index.types, source.words(source.code), prototypes) - _LIGHT_BINDINGS)
+        self._require_none(
+            self._missing_names_used(index.types, source.words(source.code), prototypes) - _LIGHT_BINDINGS
+        )
         for item in prototypes:
             name = item.function or ""
             plain = item.body == len(item.tokens) and not item.nested and item.tokens[item.parameters - 2].text != "::"
             if not plain or name in index.in_global or not cuda._split.defines_for_linking(name):
-                raise Unsure(f"{name} is more than a prototype of a function in the .cu source")
+                raise Unsupported(f"{name} is more than a prototype of a function in the .cu source")
         pieces = [source.text[item.tokens[0].start : item.tokens[-1].end] for item in prototypes]
         opening = module.tokens[module.body].end
         head, body = source.text[module.tokens[0].start : opening], source.text[opening : module.tokens[-1].end]
         return "\n".join([head, *pieces, body, f"#undef {_MODULE}", ""])
 
     def _check_order(self) -> set[str]:
-        """Torch's headers will come first, so nothing before them may matter. Returns the macros defined there."""
+        """Checks that moving torch's headers to the top changes nothing. Returns the macros that they move past."""
         source = self._source
         first = min(directive.start for directive, header in source.includes.items() if header in UMBRELLAS)
         last = min((directive.start for directive, header in source.includes.items() if header in FULL), default=first)
         if source.code and source.code[0].start < last:
-            raise Unsure("code precedes torch's headers")
+            raise Unsupported("code precedes torch's headers")
         macros = set()
         for directive, parts in source.directives.items():
             if directive.start < last and directive not in source.includes:
                 if directive.start < first or len(parts) < 2 or parts[0].text != "define":
-                    raise Unsure("a directive precedes torch's headers")
+                    raise Unsupported("a directive precedes torch's headers")
                 macros.add(parts[1].text)
         return macros
 
     def _check_macros(self) -> None:
         if self._full and self._index.mentions((self._flags.macro_names | self._macros_before) - _TORCH_MACROS):
-            raise Unsure("a macro would change torch's headers")
+            raise Unsupported("a macro would change torch's headers")
 
-    def _touched(self, hidden: Hidden, words: set[str], declarations: Iterable[Declaration]) -> set[str]:
+    def _missing_names_used(
+        self, hidden: MissingNames, words: set[str], declarations: Iterable[Declaration]
+    ) -> set[str]:
         redefined = self._source.macros.keys() - self._source.words(self._source.conditions)
-        return hidden.touched(words, declarations, redefined | self._flags.macro_names)
+        return hidden.used_by(words, declarations, redefined | self._flags.macro_names)
 
-    def _refuse(self, names: set[str]) -> None:
+    def _require_none(self, names: set[str]) -> None:
         if names:
-            raise Unsure(f"{min(names)} belongs to headers that this route leaves out")
+            raise Unsupported(f"{min(names)} belongs to headers that this route leaves out")
 
     def _without(self, headers: tuple[str, ...], replacement: str = "") -> list[Edit]:
         found = self._source.includes.items()
@@ -209,7 +216,7 @@ def _kernel_symbols(path: Path, names: set[str]) -> dict[str, str]:
     try:
         listing = subprocess.check_output(["nm", "-g", "-P", str(path)], encoding="utf-8", errors="replace")
     except (OSError, subprocess.CalledProcessError) as error:
-        raise Unsure(f"nm failed: {error}") from error
+        raise Unsupported(f"nm failed: {error}") from error
     symbols = [line.split()[0] for line in listing.splitlines() if any(name in line for name in names)]
     readable = diagnostics.demangle("\n".join(symbols)).split("\n")
     pattern = re.compile(r"(?:void )?((?:\w+::)*)(\w+)(?:[<(].*)?")

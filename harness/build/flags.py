@@ -1,4 +1,4 @@
-"""Reads from a stock command what g++ needs to compile the same host code. An unknown flag rules that out."""
+"""Derives g++'s flags for a source's host code from the stock command. An unknown flag rules out the fast routes."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.build import toolchain
 from harness.build.recipe import NVCC_VARIABLES, Unit
-from harness.build.tokens import Unsure
+from harness.build.tokens import Unsupported
 
 _CODE_GENERATION = re.compile(
     r"-m[\w=.+-]+|-g\d?|-pthread|-DNDEBUG|-f(?:no-)?(?:openmp(?:-simd)?|fast-math|unroll-(?:all-)?loops|tree-vectorize"
@@ -49,10 +49,10 @@ class HostFlags:
 
 
 def host_flags(unit: Unit) -> HostFlags:
-    """Raises `Unsure`."""
+    """Raises `Unsupported`."""
     added = {flag for name in NVCC_VARIABLES for flag in os.environ.get(name, "").split()}
     if unit.cuda and added - {f"-ccbin={toolchain.cxx()[0]}"}:  # conda-forge's nvcc names the usual compiler
-        raise Unsure("the environment adds to nvcc's flags")
+        raise Unsupported("the environment adds to nvcc's flags")
     standard, optimisation = "", "-O0"
     code_generation: list[str] = []
     macros: list[str] = []
@@ -74,7 +74,7 @@ def host_flags(unit: Unit) -> HostFlags:
         elif flag.startswith("-I") or _HARMLESS.fullmatch(flag):
             others.append(flag)
         else:
-            raise Unsure(f"the flag {flag}")
+            raise Unsupported(f"the effect of {flag} on host code is unknown")
     return HostFlags(standard, optimisation, tuple(code_generation), tuple(macros), tuple(others))
 
 
@@ -91,9 +91,9 @@ def _for_host(nvcc_flags: tuple[str, ...]) -> list[str]:
                 next(flags, "")
         elif flag == "-ccbin" and os.environ.get("CC"):  # torch adds it, and CXX is then that compiler's other name
             if next(flags, "") != os.environ["CC"]:
-                raise Unsure("another host compiler")
+                raise Unsupported("-ccbin names another host compiler")
         elif flag.startswith("-D") and "," in flag:
-            raise Unsure("nvcc reads a comma as a list of macros")
+            raise Unsupported("nvcc reads a comma as a list of macros")
         elif not _DEVICE_SWITCH.fullmatch(flag):
             own.append(flag.replace("--std=", "-std="))
     return forwarded + own

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.build import cache, names, toolchain
-from harness.build.commands import PolicyFor, Rejected, Runner
+from harness.build.commands import CompilerFailed, PolicyFor, Runner
 from harness.build.flags import HostFlags
 from harness.build.includes import BINDINGS, DEVICE_PRELUDE, FULL, PRECOMPILED, including
 from harness.build.outcome import BuildTimeout
 from harness.build.recipe import portable, software
-from harness.build.tokens import Unsure
+from harness.build.tokens import Unsupported
 from harness.errors import HarnessError
 
 _TIMEOUT_S = 1800.0
@@ -33,11 +33,11 @@ _HEADER_SETS = {
 
 @dataclass(frozen=True)
 class Index:
-    """What `torch/extension.h` holds beyond the kernels' prelude, the precompiled header, and that plus pybind11."""
+    """The names of `torch/extension.h` that each smaller set of headers in `_HEADER_SETS` lacks."""
 
-    device: names.Hidden
-    types: names.Hidden
-    bindings: names.Hidden
+    device: names.MissingNames
+    types: names.MissingNames
+    bindings: names.MissingNames
     in_global: frozenset[str]
     folder: Path
 
@@ -54,7 +54,7 @@ def native(name: str) -> str:
 
 
 class SetUp:
-    """Each method raises `Unsure` if its piece cannot be made with this compiler and torch."""
+    """Each method raises `Unsupported` if its piece cannot be made with this compiler and torch."""
 
     def __init__(self, held: ExitStack, policy: PolicyFor | None = None) -> None:
         self.runner = Runner(_TIMEOUT_S, policy)
@@ -72,7 +72,7 @@ class SetUp:
             (folder / "torch.h").write_text(text, "utf-8")
             self.runner.run([*command, "-fmax-errors=1", "-x", "c++-header", "torch.h", "-o", "torch.h.gch"], folder)
 
-        # It records where torch's headers are, and only the very same compiler can read it.
+        # It records where torch's headers are, and only the same compiler binary can read it.
         compiler = Path(shutil.which(command[0]) or command[0]).stat().st_mtime_ns
         return self._obtain(make, text, command, portable(command), compiler) / "torch.h"
 
@@ -93,7 +93,7 @@ class SetUp:
         return _read_index(self._obtain(make, _HEADER_SETS, portable(command), Path(names.__file__).read_text("utf-8")))
 
     def _make_index(self, command: list[str], folder: Path) -> None:
-        def survey(name: str) -> tuple[set[str], set[str]]:
+        def files_and_macros(name: str) -> tuple[set[str], set[str]]:
             listing = self.runner.run([*command, "-w", "-E", "-dM", "-H", f"{name}.cpp"], folder)
             return set(re.findall(r"^\.+ (.*)", listing, re.M)), set(re.findall(r"^#define (\w+)", listing, re.M))
 
@@ -102,7 +102,9 @@ class SetUp:
         text = self.runner.run([*command, "-w", "-E", "-dD", "full.cpp"], folder)
         files = names.by_file(text)
         macros = set(re.findall(r"^#define (\w+)", text, re.M))
-        hidden = {name: names.hidden(files, macros, *survey(name)) for name in ("device", "types", "bindings")}
+        hidden = {
+            name: names.missing(files, macros, *files_and_macros(name)) for name in ("device", "types", "bindings")
+        }
         record = {
             "hidden": {
                 name: {kind: sorted(found) for kind, found in vars(one).items()} for name, one in hidden.items()
@@ -116,18 +118,18 @@ class SetUp:
         def attempt(folder: Path) -> None:
             try:
                 make(folder)
-            except Rejected as rejection:
-                (folder / _FAILED).write_text(str(rejection), "utf-8", "replace")
+            except CompilerFailed as error:
+                (folder / _FAILED).write_text(str(error), "utf-8", "replace")
             except BuildTimeout:
                 raise HarnessError(f"Preparing torch's headers took over {_TIMEOUT_S:g} s. Run again.") from None
 
-        if cache.is_own():
-            raise Unsure("the build cannot be shared, and the set-up is too large to repeat for one solution")
+        if cache.is_private():
+            raise Unsupported("the build cannot be shared, and the set-up is too large to repeat for one solution")
         if not toolchain.is_gcc():
-            raise Unsure("the C++ compiler is not GCC")
+            raise Unsupported("the C++ compiler is not GCC")
         folder = cache.obtain(cache.key_of("set-up", inputs, software(cuda=False)), attempt, self._held)
         if (folder / _FAILED).exists():
-            raise Unsure(f"the set-up does not compile: see {folder / _FAILED}")
+            raise Unsupported(f"the set-up does not compile: see {folder / _FAILED}")
         return folder
 
 
@@ -141,7 +143,7 @@ def _command(*flags: str) -> list[str]:
 def _read_index(folder: Path) -> Index:
     record = json.loads((folder / "index.json").read_text())
     hidden = {
-        name: names.Hidden(**{kind: frozenset(found) for kind, found in one.items()})
+        name: names.MissingNames(**{kind: frozenset(found) for kind, found in one.items()})
         for name, one in record["hidden"].items()
     }
     return Index(**hidden, in_global=frozenset(record["in_global"]), folder=folder)

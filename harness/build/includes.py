@@ -38,5 +38,5 @@ def is_torch_header(header: str) -> bool:
 
 
 def is_device_header(header: str) -> bool:
-    """Whether only nvcc makes sense of it."""
+    """Whether only nvcc can compile it."""
     return bool(_DEVICE.fullmatch(header))

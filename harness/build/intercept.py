@@ -18,15 +18,15 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import diagnostics, extension, toolchain, torch_internals, unassisted
-from harness.build.commands import Rejected
+from harness.build import diagnostics, extension, stock_fallback, toolchain, torch_internals
+from harness.build.commands import CompilerFailed
 from harness.build.locate import SourceMap
 from harness.build.outcome import CompileError, NeedsGpu
-from harness.build.recipe import Recipe, Unit, local_headers, without_idle_folders
+from harness.build.recipe import Recipe, Unit, local_headers, without_unused_folders
 from harness.record import Build, compiler_errors
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
-_one_at_a_time = threading.RLock()  # reading a recipe patches torch's module
+_build_lock = threading.RLock()  # reading a recipe patches torch's module
 _keys_by_name: dict[str, list[str]] = {}
 
 
@@ -75,7 +75,7 @@ def install(
     def cached(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            with _one_at_a_time:
+            with _build_lock:
                 built: list[Build] = []
                 on_start()
                 try:
@@ -100,12 +100,12 @@ def _build_and_load(
     try:
         call = inspect.signature(function).bind(*args, **kwargs).arguments
     except TypeError:
-        return function(*args, **kwargs)  # raises in Python's usual words
+        return function(*args, **kwargs)  # raises Python's own TypeError
     if call.get("is_standalone") or call.get("with_sycl") or call.get("sycl_sources"):
         with _arch_list(settings):
             return function(*args, **kwargs)
-    if not torch_internals.are_known():
-        return _leave_to_torch(function, call, settings, report)
+    if not torch_internals.is_supported():
+        return _build_with_torch(function, call, settings, report)
 
     request, sources = _read_request(function, call, inline)
     recipe = _recipe(request["name"], request, sources, settings, inline)
@@ -122,8 +122,8 @@ def _build_and_load(
     with ExitStack() as held:
         try:
             build, folder = settings.builder.obtain(recipe, settings.timeout_s, held)
-        except Rejected as rejection:
-            raise failure(str(rejection)) from None
+        except CompilerFailed as error:
+            raise failure(str(error)) from None
         report(build)
         if key not in keys:
             keys.append(key)
@@ -131,7 +131,7 @@ def _build_and_load(
             return torch_internals.import_library(recipe.name, folder, request["is_python_module"])
 
 
-def _leave_to_torch(
+def _build_with_torch(
     function: Callable[..., Any], call: dict[str, Any], settings: _Settings, report: Callable[[Build], None]
 ) -> Any:
     def failure(log: str) -> CompileError:
@@ -142,17 +142,17 @@ def _leave_to_torch(
     settings.builder.require(cuda=cuda)
     try:
         with _arch_list(settings), _load_errors(failure):
-            loaded, build = unassisted.build(function, call, cuda=cuda)
-    except Rejected as rejection:
-        extension.require_cuda_libraries(compiler_errors.missing_libraries(str(rejection)))
-        raise failure(str(rejection)) from None
+            loaded, build = stock_fallback.build(function, call, cuda=cuda)
+    except CompilerFailed as error:
+        extension.require_cuda_libraries(compiler_errors.missing_libraries(str(error)))
+        raise failure(str(error)) from None
     report(build)
     return loaded
 
 
 @contextmanager
 def _load_errors(failure: Callable[[str], CompileError]) -> Iterator[None]:
-    """Tells a library that needs the driver from one that the solution left incomplete."""
+    """Turns a failure to load into `NeedsGpu` if the driver is missing, or a compile error if a symbol is."""
     try:
         yield
     except (ImportError, OSError) as error:
@@ -198,7 +198,7 @@ def _recipe(
         if headers and folder:  # the source is compiled in the cache, away from its neighbours
             flags = (f"-I{folder}", *flags)
         elif not headers:
-            flags = without_idle_folders(flags)
+            flags = without_unused_folders(flags)
         compiler = (f"{toolchain.cuda_home()}/bin/nvcc",) if is_cuda else toolchain.cxx()
         unit = Unit(path.name, text, is_cuda, compiler, flags, headers)
         if is_cuda and settings.lineinfo:

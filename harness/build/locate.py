@@ -97,5 +97,5 @@ class SourceMap:
 
 
 def _pieces(line: str) -> list[str]:
-    """A line cut at each written `\\n`, which may or may not have become a line break, and reduced to what survives."""
+    """A line split at each literal `\\n`, without the characters that escaping and formatting change."""
     return [piece for part in line.split("\\n") if (piece := _IGNORED.sub("", part))]

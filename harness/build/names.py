@@ -2,7 +2,7 @@
 
 With fewer headers, most sources that needed more simply fail, and the stock build takes over. The danger is a source
 that compiles all the same and means something else, or that the stock build rejects: `torch::cuda::` finds `at::cuda::`
-until the full header declares a namespace of that name. A source that touches any such name gets the full header.
+until the full header declares a namespace of that name. A source that uses any such name gets the full header.
 """
 
 import re
@@ -20,14 +20,14 @@ _DECLARED = re.compile(r"(?<![\w:])([A-Za-z_]\w*)\s*(?=[@;={\[,]|:(?!:))|\busing
 
 
 @dataclass(frozen=True)
-class Hidden:
+class MissingNames:
     """The names that one set of headers lacks."""
 
     macros: frozenset[str]
     in_global: frozenset[str]
     in_torch: frozenset[str]
 
-    def touched(self, words: set[str], declarations: Iterable[Declaration], own_macros: Iterable[str]) -> set[str]:
+    def used_by(self, words: set[str], declarations: Iterable[Declaration], own_macros: Iterable[str]) -> set[str]:
         """Which of them a source uses or declares. `words` is from `Source.words`."""
         declared = {name for item in declarations for name in item.names}
         used = {word.rstrip("(:") for word in words if word.endswith(("(", "::"))}
@@ -45,7 +45,7 @@ class FileNames:
 
 
 def by_file(preprocessed: str) -> dict[str, FileNames]:
-    """What each header in a preprocessor's output declares globally and directly in `torch`, or a little more."""
+    """What each header in a preprocessor's output declares globally and directly in `torch`, possibly with extras."""
     parts = _MARKER.split(preprocessed)
     texts = defaultdict(list)
     for file, text in zip(parts[1::2], parts[2::2], strict=True):
@@ -53,12 +53,14 @@ def by_file(preprocessed: str) -> dict[str, FileNames]:
     return {file: _scan(_NOT_CODE.sub("", "".join(pieces))) for file, pieces in texts.items()}
 
 
-def hidden(files: Mapping[str, FileNames], macros: set[str], own_files: set[str], own_macros: set[str]) -> Hidden:
+def missing(
+    files: Mapping[str, FileNames], macros: set[str], own_files: set[str], own_macros: set[str]
+) -> MissingNames:
     """Compare the full header's files and macros with those of a smaller set."""
     own = [names for file, names in files.items() if file in own_files]
     rest = [names for file, names in files.items() if file not in own_files]
     namespaces = _union(n.torch_namespaces for n in rest) - _union(n.torch_namespaces for n in own)
-    return Hidden(
+    return MissingNames(
         frozenset(macros - own_macros),
         _union(n.in_global for n in rest) - _union(n.in_global for n in own),
         _union(n.in_torch for n in rest) | namespaces,  # even a known name: one more overload can change a call

@@ -1,11 +1,11 @@
-"""Compiles one text to one object file, once. An edit rebuilds only the texts that it changed."""
+"""Compiles one source to a cached object file, so that an edit recompiles only the sources that it changed."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.build import cache
-from harness.build.commands import Rejected, Runner
+from harness.build.commands import CompilerFailed, Runner
 from harness.build.recipe import Unit, portable, software
 from harness.build.tokens import with_origins
 
@@ -27,7 +27,7 @@ class Compiler:
     held: ExitStack
 
     def compile(self, unit: Unit, method: str, *, first_error: bool = False) -> Object:
-        """Raises `Rejected`, also when the cache remembers a rejection."""
+        """Raises `CompilerFailed`, also for a cached compile error."""
         flags = [*unit.flags, *(["-Xptxas", "-v"] if unit.cuda else [])]
         if first_error:
             flags += ["-Xcudafe", "--error_limit=1"] if unit.cuda else ["-fmax-errors=1"]
@@ -38,12 +38,12 @@ class Compiler:
             try:
                 log = self.runner.run([*unit.compiler, *flags, "-c", unit.name, "-o", _OBJECT], folder)
                 if not (folder / _OBJECT).exists():
-                    raise Rejected(f"{log}\nerror: these flags produce no object file")
-            except Rejected as rejection:
-                if not rejection.lasting:
+                    raise CompilerFailed(f"{log}\nerror: these flags produce no object file")
+            except CompilerFailed as error:
+                if not error.is_cacheable:
                     raise
                 (folder / _OBJECT).unlink(missing_ok=True)
-                log = str(rejection)
+                log = str(error)
             (folder / _LOG).write_text(log, "utf-8", "replace")
 
         key = cache.key_of("object", unit.name, text, portable(flags), unit.local_headers, software(cuda=unit.cuda))
@@ -53,5 +53,5 @@ class Compiler:
             folder = cache.obtain(key, make, self.held)
         log = (folder / _LOG).read_text("utf-8")
         if not (folder / _OBJECT).exists():
-            raise Rejected(log)
+            raise CompilerFailed(log)
         return Object(folder / _OBJECT, method, log)

@@ -10,7 +10,7 @@ from harness.build import toolchain
 from harness.build.flags import HostFlags
 from harness.build.headers import SetUp
 from harness.build.outcome import ToolMissing
-from harness.build.tokens import Unsure
+from harness.build.tokens import Unsupported
 from harness.errors import HarnessError, UsageError
 from harness.system.paths import cache_dir
 
@@ -24,7 +24,7 @@ def prepare() -> tuple[float, float]:
     plain = HostFlags(found[0] if found else "-std=c++20")
     with ExitStack() as held:
         set_up = SetUp(held)
-        set_up.runner.together(
+        set_up.runner.in_parallel(
             partial(set_up.binder, plain),
             partial(set_up.precompiled, plain),
             partial(set_up.precompiled, HostFlags(plain.standard, "-O3")),
@@ -37,7 +37,7 @@ def main() -> int:
     argparse.ArgumentParser(prog="python -m harness.build.prepare", description=__doc__).parse_args()
     try:
         wall_s, cpu_s = prepare()
-    except Unsure as reason:
+    except Unsupported as reason:
         print(f"Builds will take the slow, stock route, because {reason}.", file=sys.stderr)
         return 1
     except (HarnessError, ToolMissing, UsageError) as error:

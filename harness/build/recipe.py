@@ -47,13 +47,13 @@ class Recipe:
 
     @functools.cached_property
     def key(self) -> str:
-        """Names no path, so that it is the same in every checkout and on every node with the same software."""
+        """Contains no path, so that it is the same in every checkout and on every node with the same software."""
         units = [
             (unit.name, unit.text, unit.cuda, portable(unit.flags), unit.local_headers, unit.origins)
             for unit in self.units
         ]
         link = (portable(self.link_flags), [_digest(file) for file in _linked_files(self.link_flags)])
-        return key_of("extension", self.name, units, link, self.stock, software(cuda=self.cuda), _own_code())
+        return key_of("extension", self.name, units, link, self.stock, software(cuda=self.cuda), _builder_version())
 
 
 def software(*, cuda: bool) -> list[object]:
@@ -91,7 +91,7 @@ def stock_name(folder: str) -> str | None:
     return None
 
 
-def without_idle_folders(flags: Sequence[str]) -> tuple[str, ...]:
+def without_unused_folders(flags: Sequence[str]) -> tuple[str, ...]:
     """For a source that reaches no header of the user's: its flags without the user's `-I` folders."""
     is_system = ("-I/usr/", "-I/opt/")  # torch's and the toolkit's own headers may reach into those
     return tuple(f for f in flags if not f.startswith("-I/") or f.startswith(is_system) or stock_name(f[2:]))
@@ -157,7 +157,7 @@ def _cpu_features() -> str:
 
 
 @functools.cache
-def _own_code() -> str:
-    """A change to how builds are made invalidates them."""
+def _builder_version() -> str:
+    """A hash of this package, so that changing it invalidates cached builds."""
     here = Path(__file__).parent
     return key_of([_digest(file) for file in sorted([*here.glob("*.py"), *here.glob("native/*")])])

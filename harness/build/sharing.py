@@ -1,7 +1,7 @@
 """Decides which builds may go into the cache that all solutions share.
 
-A shared build must follow from its key alone. So its flags may run no program, write no file and name no folder but
-those of torch, Python and the toolkit.
+A shared build must depend on nothing but what its cache key covers. So its flags may run no program, write no
+file and name no folder but those of torch, Python and the toolkit.
 """
 
 import os
@@ -31,31 +31,31 @@ _NAME = r"\w[\w.-]*\.(?:cu|cpp|cc|cxx|c)"
 
 def is_shareable(recipe: Recipe) -> bool:
     links = all(re.fullmatch(_LINK, flag) or _is_stock(flag, "-L") for flag in recipe.link_flags)
-    return bool(re.fullmatch(r"\w+", recipe.name, re.ASCII)) and links and all(map(_is_plain, recipe.units))
+    return bool(re.fullmatch(r"\w+", recipe.name, re.ASCII)) and links and all(map(_is_safe, recipe.units))
 
 
-def _is_plain(unit: Unit) -> bool:
+def _is_safe(unit: Unit) -> bool:
     compiler = (f"{toolchain.cuda_home()}/bin/nvcc",) if unit.cuda else toolchain.cxx()
-    is_named_well = re.fullmatch(_NAME, unit.name, re.ASCII)
-    return bool(is_named_well) and unit.compiler == compiler and not unit.local_headers and _are_plain(unit.flags)
+    has_safe_name = re.fullmatch(_NAME, unit.name, re.ASCII)
+    return bool(has_safe_name) and unit.compiler == compiler and not unit.local_headers and _are_safe(unit.flags)
 
 
-def _are_plain(flags: Sequence[str]) -> bool:
+def _are_safe(flags: Sequence[str]) -> bool:
     remaining = iter(flags)
     for flag in remaining:
         name, equals, value = flag.partition("=")
         if flag == "-isystem":
-            is_plain = _is_stock(next(remaining, ""), "")
+            is_safe = _is_stock(next(remaining, ""), "")
         elif flag == "-ccbin":  # torch adds the machine's CC
-            is_plain = next(remaining, "") == os.environ.get("CC")
+            is_safe = next(remaining, "") == os.environ.get("CC")
         elif name in _FOR_THE_HOST or name in _FOR_PTXAS:
             pattern, parts = _HOST if name in _FOR_THE_HOST else _PTXAS, value if equals else next(remaining, "")
-            is_plain = all(re.fullmatch(pattern, part, re.ASCII) for part in parts.strip("'").split(","))
+            is_safe = all(re.fullmatch(pattern, part, re.ASCII) for part in parts.strip("'").split(","))
         elif re.fullmatch(_WITH_A_VALUE, name):
-            is_plain = bool(re.fullmatch(r"\w[\w=,+]*", value if equals else next(remaining, ""), re.ASCII))
+            is_safe = bool(re.fullmatch(r"\w[\w=,+]*", value if equals else next(remaining, ""), re.ASCII))
         else:
-            is_plain = _is_stock(flag, "-I") or bool(re.fullmatch(f"{_HOST}|{_DEVICE}", flag, re.ASCII))
-        if not is_plain:
+            is_safe = _is_stock(flag, "-I") or bool(re.fullmatch(f"{_HOST}|{_DEVICE}", flag, re.ASCII))
+        if not is_safe:
             return False
     return True
 

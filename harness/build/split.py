@@ -1,7 +1,7 @@
 """Cuts a .cu file in two: kernels for nvcc, without torch's headers, and host code for g++.
 
 nvcc compiles every kernel into a host function of the same name that launches it. So the host half needs only the
-kernels' prototypes, and each `kernel<<<config>>>(arguments)` spelt out as nvcc itself spells it.
+kernels' prototypes, and each `kernel<<<config>>>(arguments)` expanded as nvcc expands it.
 """
 
 import re
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from harness.build.diagnostics import LOCAL_NAMESPACE
 from harness.build.includes import DEVICE_PRELUDE, UMBRELLAS, including, is_device_header, is_torch_header
 from harness.build.syntax import Declaration, Source, template_opening
-from harness.build.tokens import Edit, Token, Unsure, apply, closing, lex
+from harness.build.tokens import Edit, Token, Unsupported, apply, closing, lex
 
 _DEVICE_SPACES = {"__device__", "__constant__", "__shared__", "__managed__"}
 _ANY_DEVICE = {*_DEVICE_SPACES, "__global__"}
@@ -24,32 +24,32 @@ _TORCH_HALVES = ("c10/util/Half.h", "c10/util/BFloat16.h", "c10/util/BFloat16-ma
 
 
 class Split:
-    """Both halves of one source. Raises `Unsure` where they might not mean what the whole does."""
+    """Both halves of one source. Raises `Unsupported` if they could behave differently from the whole."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
         if any(_ANY_DEVICE & source.words(body) and "{" in _texts(body) for body in source.macros.values()):
-            raise Unsure("a macro defines device code")
+            raise Unsupported("a macro defines device code")
         self._words = {item: source.words(item.tokens) for item in source.declarations}
         self._kinds = {item: self._kind(item) for item in source.declarations}
         self._kernels = self._of_kind("kernel")
         self.kernel_names = {name for kernel in self._kernels for name in kernel.names}
         self.template_names = {name for kernel in self._kernels if kernel.is_template for name in kernel.names}
         if any(_texts(k.tokens[1:3]) == ["<", ">"] or k.tokens[1].text != "<" for k in self._kernels if k.is_template):
-            raise Unsure("a kernel is explicitly specialised or instantiated")
+            raise Unsupported("a kernel is explicitly specialised or instantiated")
 
         self.device_declarations, self.device_words = self._reach_device(set())
         self._on_host, self.host_words = self._reach_host()
         host_functions = {name for item in self._of_kind("host") if item.function for name in item.names}
         if clash := {name for name in host_functions if f"{name}(" in self.device_words}:
-            raise Unsure(f"device code may call the host function {min(clash)}")
+            raise Unsupported(f"device code may call the host function {min(clash)}")
         for item in self._of_kind("device"):
             if any((f"{name}(" if item.function else name) in self.host_words for name in item.names):
-                raise Unsure(f"host code may use the device's {min(item.names)}")
+                raise Unsupported(f"host code may use the device's {min(item.names)}")
         if any(map(_TORCH_WORD.fullmatch, self.device_words)):
-            raise Unsure("device code uses torch's types")
+            raise Unsupported("device code uses torch's types")
         if any(map(_NVCC_ONLY_WORD.fullmatch, self.host_words | source.words(source.conditions))):
-            raise Unsure("host code depends on being compiled by nvcc")
+            raise Unsupported("host code depends on being compiled by nvcc")
         self.host = self._host_text()
 
     def defines_for_linking(self, name: str) -> bool:
@@ -65,7 +65,7 @@ class Split:
         instantiations = "".join(_instantiation(number, signature) for number, signature in enumerate(instances))
         kept, words = self._reach_device(self._source.words(lex(instantiations)))
         if any(map(_TORCH_WORD.fullmatch, words)):
-            raise Unsure("a kernel is instantiated with torch's types")
+            raise Unsupported("a kernel is instantiated with torch's types")
         uses_std = "std" in words
         edits = [*self._linkage_edits()]
         for item in self._source.declarations:
@@ -83,7 +83,7 @@ class Split:
         words = self._words[item]
         if "__global__" in specifiers:
             if not item.function:
-                raise Unsure("a kernel's name cannot be read")
+                raise Unsupported("a kernel's name cannot be read")
             return "kernel"
         if specifiers & _DEVICE_SPACES:
             return "shared" if "__host__" in specifiers else "device"
@@ -94,7 +94,7 @@ class Split:
         if shared and not any(map(_TORCH_WORD.fullmatch, words)):
             return "shared"
         if words & _ANY_DEVICE:
-            raise Unsure("host code contains device code")
+            raise Unsupported("host code contains device code")
         return "host"
 
     def _of_kind(self, *kinds: str) -> list[Declaration]:
@@ -153,7 +153,7 @@ class Split:
             hidden = {token for part in parts for token in part}
             visible = [token for token in item.tokens if token not in hidden]
             if _has_device_only(visible):
-                raise Unsure("host code needs a class with device-only parts")
+                raise Unsupported("host code needs a class with device-only parts")
             edits += self._launch_edits(visible)
             in_both = item.function and item in self.device_declarations and item.body < len(item.tokens)
             if in_both and not source.words(item.specifiers) & {*_INLINE, "static", "constexpr", "template"}:
@@ -164,7 +164,7 @@ class Split:
                 edits.append(Edit(directive.start, directive.end, ""))
             elif _texts(parts_of_line[:1]) == ["define"] and parts_of_line[1].text in self.host_words:
                 edits += self._launch_edits(parts_of_line[2:])
-        # Unless a message quotes them, lines may move: then a longer kernel leaves this half as it was.
+        # Drop the removed lines unless the code uses line numbers, so that editing a kernel keeps this half cached.
         quoted = any(re.search(r"__LINE__|assert|source_location", word, re.IGNORECASE) for word in self.host_words)
         return _including(_half_headers(self.host_words)) + apply(source.text, edits, keep_lines=quoted)
 
@@ -174,7 +174,7 @@ class Split:
             private = [token for token in kernel.specifiers if token.text in ("static", "inline")]
             rest = [token for token in kernel.specifiers if token not in private]
             if self._source.words(rest) & {"static", *_INLINE}:
-                raise Unsure("a kernel's linkage cannot be changed")
+                raise Unsupported("a kernel's linkage cannot be changed")
             yield from (Edit(token.start, token.end, "") for token in private)
         for token in self._source.unnamed_namespaces:
             yield Edit(token.start, token.end, f"inline namespace {LOCAL_NAMESPACE}")
@@ -187,20 +187,20 @@ class Split:
             while first >= 2 and texts[first - 1] == "::" and tokens[first - 2].kind == "name":
                 first -= 2
             if name < 0 or texts[name] not in self.kernel_names:
-                raise Unsure("something other than a kernel's name is launched")
+                raise Unsupported("something other than a kernel's name is launched")
             if self._inside_macro_call(tokens, at):
-                raise Unsure("a launch is an argument of a macro")
+                raise Unsupported("a launch is an argument of a macro")
             launched.add(name)
             end = at + 1
             while texts[end : end + 4] != [">", ">", ">", "("]:
                 if end >= len(texts) or texts[end] == ";":
-                    raise Unsure("a launch does not end")
+                    raise Unsupported("a launch does not end")
                 end = closing(tokens, end) + 1 if texts[end] in ("(", "[", "{") else end + 1
             if tokens[end + 2].end - tokens[end].start != len(">>>"):
-                raise Unsure("a launch does not end")
+                raise Unsupported("a launch does not end")
             callee = self._source.text[tokens[first].start : tokens[at - 1].end]
             if "//" in callee:
-                raise Unsure("a comment is inside a launch")
+                raise Unsupported("a comment is inside a launch")
             callee = re.sub(r"\\?\n", " ", callee)
             last = tokens[closing(tokens, end + 3)]
             yield Edit(tokens[first].start, tokens[at].end, "(__cudaPushCallConfiguration(")
@@ -208,7 +208,7 @@ class Split:
             yield Edit(last.start, last.end, "))")
         for index, text in enumerate(texts):
             if text in self.kernel_names and index not in launched and _is_called(texts, index):
-                raise Unsure(f"{text} may be called without a launch configuration")
+                raise Unsupported(f"{text} may be called without a launch configuration")
 
     def _inside_macro_call(self, tokens: Sequence[Token], at: int) -> bool:
         """There, the commas of `<<<a, b>>>` separate arguments. torch's dispatch macros are variadic, so safe."""
@@ -236,7 +236,7 @@ class Split:
             (token for token in item.specifiers if token.text in ("__global__", "__host__", "constexpr")), None
         )
         if token is None:
-            raise Unsure("a macro hides a function's specifiers")
+            raise Unsupported("a macro hides a function's specifiers")
         return Edit(token.start, token.start, text)
 
 

@@ -1,10 +1,10 @@
-"""Reads a C++ or CUDA source as a list of top-level declarations. It is no parser: in doubt it raises `Unsure`."""
+"""Reads a C++ or CUDA source as a list of top-level declarations. It raises `Unsupported` on what it cannot read."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.build.tokens import Token, Unsure, closing, lex, lex_directive
+from harness.build.tokens import Token, Unsupported, closing, lex, lex_directive
 
 _ATTRIBUTES = {
     *("__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__align__", "__attribute__", "__declspec"),
@@ -127,7 +127,7 @@ class Source:
                 return Declaration(
                     tuple(tokens[start : end + 1]), function, (parameters or body) - start, body - start, nested
                 )
-        raise Unsure("a declaration does not end")
+        raise Unsupported("a declaration does not end")
 
 
 def template_opening(tokens: Sequence[Token], end: int) -> int:
@@ -139,7 +139,7 @@ def template_opening(tokens: Sequence[Token], end: int) -> int:
         angles += 0 if brackets else (text == ">") - (text == "<")
         if angles == 0:
             return index
-    raise Unsure("unbalanced template arguments")
+    raise Unsupported("unbalanced template arguments")
 
 
 def _scope_opening(texts: list[str]) -> int | None:
@@ -162,7 +162,7 @@ def _outermost(tokens: Sequence[Token], start: int) -> Iterator[int]:
             in_head = in_head and text not in ("=", "operator")
             yield index
         elif text == ";":
-            raise Unsure("unbalanced template arguments")
+            raise Unsupported("unbalanced template arguments")
         index = closing(tokens, index) + 1 if text in ("(", "[", "{") else index + 1
 
 

@@ -20,8 +20,8 @@ _IN_DIRECTIVE = re.compile(_CODE, re.VERBOSE | re.DOTALL)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
-class Unsure(Exception):
-    """A fast route cannot promise the stock meaning for this source. The message says why."""
+class Unsupported(Exception):
+    """A fast route might not build this source as the stock command does. The message says why."""
 
 
 class Token(NamedTuple):
@@ -62,7 +62,7 @@ def closing(tokens: Sequence[Token], opening: int) -> int:
                 break
             if not expected:
                 return index
-    raise Unsure("unbalanced brackets")
+    raise Unsupported("unbalanced brackets")
 
 
 def apply(text: str, edits: Iterable[Edit], *, keep_lines: bool = True) -> str:

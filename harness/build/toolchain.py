@@ -73,17 +73,17 @@ def require(*, cuda: bool) -> None:
 def how_to_get_nvcc(torch_cuda: str) -> str:
     """The advice for a torch that is built for this CUDA version, or for none."""
     system = f"Install the CUDA {f'{torch_cuda} ' if torch_cuda else ''}toolkit and set CUDA_HOME to it"
-    if _nvcc_wheels_suit(torch_cuda):
+    if _has_nvcc_wheels(torch_cuda):
         return f"{system}, or get NVIDIA's wheels with the harness's extra: pip install '.[nvcc]'"
     return f"{system}, or in a conda environment: conda install -c conda-forge cuda-nvcc={torch_cuda}"
 
 
 def wants_nvcc_wheels() -> bool:
     """Whether `make setup` should install the extra `nvcc`."""
-    return cuda_home() is None and _nvcc_wheels_suit(torch_cuda_version())
+    return cuda_home() is None and _has_nvcc_wheels(torch_cuda_version())
 
 
-def _nvcc_wheels_suit(torch_cuda: str) -> bool:
+def _has_nvcc_wheels(torch_cuda: str) -> bool:
     """NVIDIA's wheel for CUDA 12 holds ptxas, but no nvcc."""
     return torch_cuda.partition(".")[0] in ("", "13")
 

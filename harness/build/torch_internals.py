@@ -22,8 +22,8 @@ _REQUEST = {
 
 
 @functools.cache
-def are_known() -> bool:
-    """Whether this torch's private functions take and give what this module expects. It is tried, with no compiler."""
+def is_supported() -> bool:
+    """Whether this torch's private functions behave as this module expects. A dry run checks it, with no compiler."""
     try:
         request, written = read_request(STOCK["load_inline"], {"name": "probe", "cpp_sources": "int probe;"})
         flags = ninja_flags("probe", request, cuda=False)

@@ -141,7 +141,7 @@ def _require_ncu(settings: Settings) -> str:
     return ncu
 
 
-def _count(ncu: str, evaluator: "Evaluator", job: Job, record: Record) -> tuple[list[counters.Counted], str]:
+def _count(ncu: str, evaluator: "Evaluator", job: Job, record: Record) -> tuple[list[counters.LaunchCounters], str]:
     """The counters, or why there are none."""
     from harness.engine.protocol.evaluating import Order
     from harness.engine.protocol.starting import Tool
@@ -158,7 +158,7 @@ def _count(ncu: str, evaluator: "Evaluator", job: Job, record: Record) -> tuple[
     watched = carry_out(evaluator, job, Order(tool=Tool(tuple(counters.command(ncu)), {})))
     output = watched.reason or watched.log
     counted = counters.parse(output)
-    return counted, "" if counted else counters.why_none(output)
+    return counted, "" if counted else counters.describe_failure(output)
 
 
 def _shrink(evaluator: Callable[[], "Evaluator"], job: Job, record: Record) -> tuple[Shrunk | None, str]:
@@ -191,7 +191,11 @@ def _show(record: Record, store: Store, trace: str | None) -> None:
 
 
 def _finish(
-    args: argparse.Namespace, record: Record, trace: str | None, counted: list[counters.Counted], shrunk: Shrunk | None
+    args: argparse.Namespace,
+    record: Record,
+    trace: str | None,
+    counted: list[counters.LaunchCounters],
+    shrunk: Shrunk | None,
 ) -> None:
     from harness.report.as_json import emit
     from harness.report.explain import display

@@ -1,4 +1,4 @@
-"""What `--json` prints: one object on one line. Fields may be added; any other change raises SCHEMA."""
+"""What `--json` prints: one object on one line. Fields may be added; any other change increments SCHEMA."""
 
 import json
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _AS_STORED = (
 
 
 def record_summary(record: Record) -> dict[str, Any]:
-    """A record without its bulk (samples, launches, log and source), and with the figures derived from it."""
+    """A record without its samples, launches, log and source, and with the figures derived from it."""
     peak_bytes, eager_peak_bytes = figures.peak_bytes(record) or (None, None)
     summary: dict[str, Any] = to_plain(
         {

@@ -60,7 +60,7 @@ def show_saved(screen: Screen, record: Record, change: Change | None, store: Sto
 
 
 def show(screen: Screen, changes: Sequence[Change]) -> None:
-    """Regressions first, so that a long list loses only what matters least."""
+    """Regressions come first, since a long list is cut off."""
     ordered = sorted(changes, key=lambda change: (not change.outcome.regression, change.outcome == Outcome.TOO_CLOSE))
     rows = [
         (f"{record.problem}/{record.solution}", _outcome(change.outcome), wording.with_margin(change.ratio))

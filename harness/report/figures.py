@@ -41,7 +41,7 @@ def medians(timing: Timing) -> Medians:
 
 
 def timings(record: Record) -> tuple[Timing, ...]:
-    """Its timings; none for a rejected solution."""
+    """Empty for a rejected solution."""
     return record.timings if record.verdict.accepted else ()
 
 
@@ -85,7 +85,7 @@ def is_under_the_floor(record: Record) -> bool:
 
 
 def peak_bytes(record: Record) -> tuple[int, int] | None:
-    """The solution's and eager's, each in its hungriest mode."""
+    """The solution's and eager's, each in the mode where it is highest."""
     if not record.profiles:
         return None
     return max(p.peak_bytes for p in record.profiles), max(p.eager_peak_bytes for p in record.profiles)

@@ -26,7 +26,7 @@ limit. `correct` ranks above `fragile`, and `=` marks solutions that the interva
 
 
 def render(boards: Sequence[Board[R]], cells_of: Callable[[R], str]) -> str:
-    """`cells_of` gives what `cells` does."""
+    """`cells_of` is `cells`, or a cached version of it."""
     lines = ["# Leaderboard", "", _LEGEND if boards else "No results yet."]
     for (device, card), group in groupby(boards, lambda board: (board.device, board.card)):
         lines += ["", f"## {escaped(wording.machine(device, card))}"]

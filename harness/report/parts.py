@@ -1,4 +1,4 @@
-"""The parts of each report that follow from one record alone. The index keeps them, and a run only joins them."""
+"""The pieces of each report that depend on one record only. The index caches them, and a run only joins them."""
 
 import hashlib
 import json

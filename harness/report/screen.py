@@ -33,7 +33,7 @@ class Screen:
             self.console.width = _PIPE_COLUMNS
 
     def say(self, text: str | Text = "", style: str = "", *, indent: int = 0) -> None:
-        """Prose: wrapped for a terminal, and left on its lines for a pipe."""
+        """Prints prose. It is wrapped in a terminal, and not in a pipe."""
         content = Text(printable(text), style) if isinstance(text, str) else text
         if self.console.is_terminal:
             self.draw(content, indent=indent)
@@ -41,7 +41,7 @@ class Screen:
             self._lines(content.split("\n", allow_blank=True), indent)
 
     def verbatim(self, text: str, style: str = "", *, indent: int = 0) -> None:
-        """A path, a command or a log: never broken, so that it can be copied."""
+        """Prints a path, a command or a log. It is never wrapped, so that it can be copied."""
         self._lines((Text(line, style) for line in printable(text).split("\n")), indent)
 
     def heading(self, text: str) -> None:

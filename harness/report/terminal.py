@@ -26,7 +26,7 @@ _MOST_ROWS = 200
 _MOST_REMARKS = 100
 _MOST_STAGES = 8
 _NAME_COLUMNS = 32
-_FEWEST_FOR_A_RATE = 5
+_MIN_FINISHED_FOR_ESTIMATE = 5
 
 _Section = tuple[Board[Result], tuple[Entry[Record], ...]]  # a board, and those of its entries that are shown
 
@@ -49,7 +49,7 @@ def show(records: Sequence[Result], store: Store) -> None:
     tally = ", ".join(f"{verdicts[verdict]:,} {verdict}" for verdict in Verdict if verdicts[verdict])
     screen.say(f"{wording.count(len(records), 'solution')}: {tally}.", "bold")
     if (rows := sum(len(entries) for _, entries in shown)) < len(records):
-        screen.say(f"The table shows {rows:,} of them, the best of each problem first. The files have them all.")
+        screen.say(f"The table shows {rows:,} of them, the best of each problem first. results.csv has all of them.")
     screen.verbatim(f"Results:     {store.folder / 'results.csv'}\nLeaderboard: {store.folder / 'leaderboard.html'}")
 
 
@@ -104,7 +104,7 @@ def _cells(entry: Entry[Record], *, alone: bool) -> dict[str, Text]:
 
 
 def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:
-    """What several solutions share (a caution, a note, a missing GPU) is said once."""
+    """A remark that several solutions share (a caution, a note, a missing GPU) is printed once."""
     records = [entry.record for _, entries in shown for entry in entries]
     failed = [record for record in records if record.reason and record.verdict != Verdict.NEEDS_GPU]
     for record in failed[:_MOST_REMARKS]:
@@ -115,7 +115,7 @@ def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:
         screen.say()
     shared: dict[str, dict[str, None]] = defaultdict(dict)
     warnings: set[str] = set()
-    advice: dict[str, str] = {}  # each has its own figures, so the first of a kind speaks for the others
+    advice: dict[str, str] = {}  # the texts of one kind differ only in their figures, so the first is shown
     for record in records:
         cautions = [f"Caution ({c.kind}): {advice.setdefault(c.kind, c.advice)}" for c in record.cautions]
         warnings.update(cautions)
@@ -129,12 +129,12 @@ def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:
         first, *others = names
         more = f" and {len(others) - 2:,} more" if len(others) > 2 else ""
         screen.say(remark, "yellow" if remark in warnings else "")
-        likewise = f"; likewise {', '.join(others[:2])}{more}" if others else ""
-        screen.say(wording.one_line(first + likewise), "dim", indent=2)
+        also = f"; also {', '.join(others[:2])}{more}" if others else ""
+        screen.say(wording.one_line(first + also), "dim", indent=2)
     if shared:
         screen.say()
     if hidden := max(0, len(failed) - _MOST_REMARKS) + max(0, len(shared) - _MOST_REMARKS):
-        screen.say(f"The files have {wording.count(hidden, 'more remark')}.")
+        screen.say(f"Not shown: {wording.count(hidden, 'more remark')}. See results.csv.")
 
 
 def _shared_remarks(record: Record) -> Iterator[str]:
@@ -172,7 +172,7 @@ class Progress:
 
     def stage(self, job: Job, text: str) -> None:
         with self._lock:
-            self._stages.pop(job.row, None)  # the latest news goes last
+            self._stages.pop(job.row, None)  # so that the latest update is listed last
             self._stages[job.row] = text
 
     def finished(self, job: Job, record: Record) -> None:
@@ -183,7 +183,9 @@ class Progress:
         self._bar.advance(self._task)
         left_s = (time.monotonic() - self._started_s) / done * (self._total - done)
         left = (
-            f" (about {timedelta(seconds=round(left_s))} to go)" if done >= _FEWEST_FOR_A_RATE and left_s >= 1 else ""
+            f" (about {timedelta(seconds=round(left_s))} to go)"
+            if done >= _MIN_FINISHED_FOR_ESTIMATE and left_s >= 1
+            else ""
         )
         self._screen.say(Text.assemble((f"[{done}/{self._total}] ", "dim"), headline(record), (left, "dim")))
 

@@ -1,4 +1,4 @@
-"""Numbers and users' text as every report writes them."""
+"""Formats numbers and escapes users' text, for every report."""
 
 import re
 
@@ -19,7 +19,7 @@ UNDER_THE_FLOOR = (
 
 
 def printable(text: str) -> str:
-    """With an escape character as the four letters `\\x1b`. Line ends and tabs stay."""
+    """Writes control characters as escapes, such as `\\x1b`. Newlines and tabs are kept."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -38,7 +38,7 @@ def ratio(value: float | None) -> str:
 
 
 def with_margin(speedup: Speedup | None) -> str:
-    """`1.93x ±0.4%`, by the farther end of the interval. A wide one is lopsided, so it is written out."""
+    """`1.93x ±0.4%`, by the farther end of the interval. A wide one is asymmetric, so both ends are shown."""
     if speedup is None or speedup.value <= 0:
         return ""
     percent = 100 * max(speedup.high - speedup.value, speedup.value - speedup.low) / speedup.value
@@ -76,7 +76,7 @@ def rank(entry: Entry[Result]) -> str:
 
 
 def machine(device: str, card: str) -> str:
-    """The card's name, which says CPU wherever it is one."""
+    """The device's name. A CPU's always starts with `CPU`."""
     name = one_line(card)
     if device == "cuda":
         return name or "GPU"

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from harness.build import cache
-from harness.build.commands import Rejected, Runner
+from harness.build.commands import CompilerFailed, Runner
 from harness.build.objects import Compiler
 from harness.build.outcome import BuildTimeout
 from harness.build.recipe import Unit
@@ -104,7 +104,7 @@ def test_the_machines_fault_is_not_the_solutions_and_is_not_cached(script):
 
 
 def test_a_quoted_source_line_is_not_the_machines_fault():
-    with pytest.raises(Rejected):
+    with pytest.raises(CompilerFailed):
         compile_with("""printf 'a.cpp:1:1: error: bad\\n    1 | fail("out of memory")\\n'; exit 1""")
 
 

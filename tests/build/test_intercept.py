@@ -133,7 +133,7 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
 
 
 def test_the_fast_routes_know_this_torch():
-    assert torch_internals.are_known()
+    assert torch_internals.is_supported()
 
 
 def test_on_a_torch_with_other_private_functions_it_builds_the_stock_way(monkeypatch, commands, caplog):
@@ -143,7 +143,7 @@ def test_on_a_torch_with_other_private_functions_it_builds_the_stock_way(monkeyp
         return original(a, b, *rest, **more)
 
     monkeypatch.setattr(cpp_extension, "_prepare_ldflags", renamed)
-    monkeypatch.setattr(torch_internals, "are_known", torch_internals.are_known.__wrapped__)
+    monkeypatch.setattr(torch_internals, "is_supported", torch_internals.is_supported.__wrapped__)
     monkeypatch.setenv("PATH", toolchain.environment()["PATH"])
     right, broken = run(tiny()), run(tiny("return nowhere;"))
     assert (right.ext.answer(), right.builds[0].method, commands) == (7, "stock", [])

@@ -12,7 +12,7 @@ from harness.build.locate import SourceMap
 from harness.build.recipe import Unit, portable
 from harness.build.split import Split
 from harness.build.syntax import Source
-from harness.build.tokens import Unsure
+from harness.build.tokens import Unsupported
 from harness.record import KernelResources
 
 KERNEL = "__global__ void k(float* x) { x[0] = 1; }\n"
@@ -91,7 +91,7 @@ def test_a_longer_kernel_leaves_the_host_half_alone_unless_it_quotes_lines():
     ],
 )
 def test_what_might_change_meaning_is_not_split(text):
-    with pytest.raises(Unsure):
+    with pytest.raises(Unsupported):
         Split(Source(text))
 
 
@@ -102,7 +102,7 @@ def test_mangled_source_is_split_or_refused(data):
     text = SOURCE[:start] + junk + SOURCE[start + data.draw(st.integers(0, 30)) :]
     try:
         split = Split(Source(text))
-    except (Unsure, IndexError):  # both send the source to the stock build
+    except (Unsupported, IndexError):  # both send the source to the stock build
         return
     assert split.host.startswith("#")
 
@@ -114,11 +114,11 @@ def test_names_that_only_the_full_header_declares():
         "namespace torch { using at::Tensor; int load(); }\n"
         'extern "C" { typedef int (*getter)(void* self); }\n'
     )
-    hidden = names.hidden(files, {"SMALL", "LARGE"}, {"small.h"}, {"SMALL"})
+    hidden = names.missing(files, {"SMALL", "LARGE"}, {"small.h"}, {"SMALL"})
 
     def touched(text):
         source = Source(text)
-        return hidden.touched(source.words(source.code), source.declarations, [])
+        return hidden.used_by(source.words(source.code), source.declarations, [])
 
     assert touched("torch::Tensor f(int self) { return torch::empty(SMALL).load(at::cuda::stream()); }") == set()
     assert touched("int getter = LARGE; void f() { torch::cuda::stream(); }") == {"getter", "LARGE", "cuda"}
@@ -138,7 +138,7 @@ def test_host_flags_follow_nvcc():
 
 @pytest.mark.parametrize("flag", ["-rdc=true", "-G", "-Werror", "--default-stream=per-thread", "-D_GLIBCXX_DEBUG"])
 def test_an_unknown_flag_goes_to_the_stock_build(flag):
-    with pytest.raises(Unsure):
+    with pytest.raises(Unsupported):
         host_flags(cuda_unit(flag))
 
 

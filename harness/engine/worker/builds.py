@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness.build import cache, extension, intercept, recipe
-from harness.build.commands import Rejected
+from harness.build.commands import CompilerFailed
 from harness.build.outcome import BuildTimeout, NeedsGpu, ToolMissing
 from harness.build.recipe import Recipe
 from harness.engine.protocol.building import BuildRefused, BuildWanted, Built, CheckTools, Refusal
@@ -23,7 +23,7 @@ class KeptBuilds(intercept.Builder):
         self._keeper = keeper
         self._variables = _steering()
         if sandbox.level != "off":
-            cache.use_own(Path(sandbox.caches))
+            cache.use_private(Path(sandbox.caches))
 
     def require(self, *, cuda: bool) -> None:
         if _steering() == self._variables:
@@ -44,7 +44,7 @@ class KeptBuilds(intercept.Builder):
         if not isinstance(reply, BuildRefused) or reply.why == Refusal.NOT_SHAREABLE:
             return reply
         raise {
-            Refusal.REJECTED: Rejected(reply.message),
+            Refusal.REJECTED: CompilerFailed(reply.message),
             Refusal.TIMEOUT: BuildTimeout(reply.message, reply.log),
             Refusal.NEEDS_GPU: NeedsGpu(reply.message),
             Refusal.NO_NVCC: ToolMissing(reply.message, cuda=True),

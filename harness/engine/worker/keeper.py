@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 from harness.build import extension, sharing, toolchain
-from harness.build.commands import Rejected
+from harness.build.commands import CompilerFailed
 from harness.build.outcome import BuildTimeout, NeedsGpu, ToolMissing
 from harness.engine.protocol.building import BuildRefused, BuildWanted, Built, CheckTools, Refusal
 from harness.engine.protocol.starting import Done, Established
@@ -65,8 +65,8 @@ class _Keeper:
                 return self._build(request)
             toolchain.require(cuda=request.cuda)
             return Done()
-        except Rejected as rejection:
-            return BuildRefused(Refusal.REJECTED, str(rejection))
+        except CompilerFailed as error:
+            return BuildRefused(Refusal.REJECTED, str(error))
         except BuildTimeout as error:
             return BuildRefused(Refusal.TIMEOUT, error.summary, error.log)
         except NeedsGpu as error:

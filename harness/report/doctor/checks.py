@@ -1,4 +1,4 @@
-"""Judges a surveyed machine. A `fault` stops something that the machine could do; a `warning` narrows it."""
+"""Checks a machine's set-up. A `fault` is something broken; a `warning` is a feature that is not available."""
 
 import os
 import re
@@ -85,7 +85,7 @@ def _gpu(machine: Machine) -> Check:
     elif machine.visible_devices is not None:
         fix = f"CUDA_VISIBLE_DEVICES is {machine.visible_devices!r}. Unset it, or name a card that nvidia-smi -L lists."
     else:
-        fix = "Mend any fault above. If there is none, see with nvidia-smi whether the card is full or held by another."
+        fix = "Fix any fault above. If there is none, check with nvidia-smi whether the card is full or in use."
     return Check("gpu", FAULT, f"{found}; torch cannot run a kernel: {error}", fix)
 
 

@@ -1,4 +1,4 @@
-"""Asks each tool about itself. torch is imported in a child, since a broken one may crash."""
+"""Collects each tool's version, and tests the compilers. torch is imported in a child, since a broken one may crash."""
 
 import fcntl
 import json

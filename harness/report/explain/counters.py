@@ -25,7 +25,7 @@ class Counter:
 
 
 @dataclass(frozen=True)
-class Counted:
+class LaunchCounters:
     """One launch."""
 
     kernel: str
@@ -48,7 +48,7 @@ def command(ncu: str) -> list[str]:
     ]  # fmt: skip
 
 
-def parse(output: str) -> list[Counted]:
+def parse(output: str) -> list[LaunchCounters]:
     """ncu's table, from among its own messages and whatever the solution printed."""
     lines = [line for line in output.splitlines() if line.startswith('"')]
     start = max((index for index, line in enumerate(lines) if line.startswith('"ID",')), default=len(lines))
@@ -61,15 +61,15 @@ def parse(output: str) -> list[Counted]:
                 continue
             launches.setdefault((row["ID"], row["Kernel Name"]), {})[name] = Counter(name, value, row["Metric Unit"])
     return [
-        Counted(kernel, tuple(found[name] for name in _SHOWN if name in found))
+        LaunchCounters(kernel, tuple(found[name] for name in _SHOWN if name in found))
         for (_, kernel), found in launches.items()
     ]
 
 
-def why_none(output: str) -> str:
+def describe_failure(output: str) -> str:
     if "ERR_NVGPUCTRPERM" in output:
         return (
-            "The driver keeps this card's counters from ordinary users. Run as root, or load the nvidia module with "
+            "The driver lets only root read this card's counters. Run as root, or load the nvidia module with "
             "NVreg_RestrictProfilingToAdminUsers=0."
         )
     last_lines = "\n".join(output.strip().splitlines()[-8:])

@@ -9,7 +9,7 @@ from harness.record.launches import Kernel, busy_us, short_name
 from harness.record.launches import kernels as by_kernel
 from harness.report import figures, wording
 from harness.report.explain import error_map, speed
-from harness.report.explain.counters import Counted
+from harness.report.explain.counters import LaunchCounters
 from harness.report.screen import Screen, table
 from harness.report.terminal import headline
 from harness.results.store import Store
@@ -23,7 +23,7 @@ def show(screen: Screen, record: Record, store: Store) -> None:
     screen.say(headline(record))
     venue = wording.venue(record.device, record.card, record.settings.comparison_key())
     screen.say(f"Judged on {venue} at {wording.moment(record.created)}, with seed {record.seed}.", "dim")
-    failures = record.failures if record.verdict.scored else ()  # or they are not the solution's
+    failures = record.failures if record.verdict.scored else ()  # an unscored verdict's failures are not the solution's
     if record.reason and not any(failure.message in record.reason for failure in failures):
         screen.say()
         screen.say(record.reason)
@@ -50,7 +50,7 @@ def show(screen: Screen, record: Record, store: Store) -> None:
     _list(screen, "The problem fails its audit", record.audit)
 
 
-def show_counters(screen: Screen, launches: Sequence[Counted]) -> None:
+def show_counters(screen: Screen, launches: Sequence[LaunchCounters]) -> None:
     for number, launch in enumerate(launches, 1):
         screen.heading(f"Counters of launch {number}: {_name(launch.kernel)}")
         rows = ((counter.name, f"{counter.value:,.10g}", counter.unit) for counter in launch.counters)
@@ -87,7 +87,7 @@ def show_mismatch(screen: Screen, failure: Failure) -> None:
 
 
 def _log(screen: Screen, record: Record, store: Store) -> None:
-    """A compiler's first errors are the ones that matter, and a traceback's last lines."""
+    """Shows the start of a compiler's log, and the end of any other."""
     lines = record.log.strip().split("\n")
     from_top = record.verdict == Verdict.COMPILE_ERROR
     shown = lines[:_LOG_LINES] if from_top else lines[-_LOG_LINES:]
@@ -99,7 +99,7 @@ def _log(screen: Screen, record: Record, store: Store) -> None:
 def _timings(screen: Screen, record: Record) -> None:
     shapes = [figures.medians(timing) for timing in record.timings]
     times = {"solution": "time_us", "eager": "eager_us", "compile": "compile_us", "floor": "floor_us"}
-    if record.device == "cuda":  # on the CPU the two clocks are one
+    if record.device == "cuda":  # on the CPU, these are the same times
         times |= {"wall": "wall_us", "eager wall": "eager_wall_us"}
     times = {title: name for title, name in times.items() if any(getattr(shape, name) for shape in shapes)}
     rows = (

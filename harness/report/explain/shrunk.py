@@ -14,7 +14,7 @@ _MOST_CALLS = 6
 
 
 def progress() -> Callable[[Failure], None]:
-    """Writes each step to stderr, so that Ctrl-C loses none."""
+    """Writes each step to stderr, so that it is still there after Ctrl-C."""
     screen, said = Screen(stderr=True), set[str]()
 
     def step(failure: Failure) -> None:
@@ -42,7 +42,9 @@ def show(screen: Screen, shrunk: Shrunk) -> None:
     if not failure.sizes:
         screen.say("The problem jitters no size, so only the trial could be made simpler.", "dim", indent=2)
     elif not shrunk.settings.only_sizes:
-        screen.say("It takes calls at several shapes, so the command below makes the usual trials too.", indent=2)
+        screen.say(
+            "The failure needs calls at several shapes, so the command below runs the usual trials too.", indent=2
+        )
 
 
 def summary(shrunk: Shrunk) -> dict[str, Any]:

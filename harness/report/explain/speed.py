@@ -8,12 +8,12 @@ from harness.record.launches import busy_us, kernels, short_name
 from harness.report import figures, wording
 
 _NEAR_THE_FLOOR = 1.25
-_WORTH_SAYING = 0.2  # of a call's time
+_MIN_SHARE_TO_REPORT = 0.2  # of a call's time
 
 
 def findings(record: Record) -> list[str]:
-    """What stands between a solution and a better time."""
-    return [*_own_kernel(record), *_distance(record), *_profile(record), *_spills(record)]
+    """Hints on how to make the solution faster."""
+    return [*_own_kernel(record), *_gap_to_the_floor(record), *_profile(record), *_spills(record)]
 
 
 def _own_kernel(record: Record) -> Iterator[str]:
@@ -23,7 +23,7 @@ def _own_kernel(record: Record) -> Iterator[str]:
         yield f"PyTorch operators that it still calls: {wording.one_line(', '.join(record.torch_operators), 400)}."
 
 
-def _distance(record: Record) -> Iterator[str]:
+def _gap_to_the_floor(record: Record) -> Iterator[str]:
     for mode, shape in figures.nominal(record).items():
         if shape.times_floor and shape.time_us:
             floor = (
@@ -35,7 +35,7 @@ def _distance(record: Record) -> Iterator[str]:
                 yield f"{floor}, so at most {wording.duration(shape.time_us - (shape.floor_us or 0))} is left to gain."
         others = (figures.medians(timing) for timing in record.timings if timing.mode == mode)
         worst = min(others, key=lambda other: other.speedup.value)
-        if worst.speedup.high < (1 - _WORTH_SAYING) * shape.speedup.low:
+        if worst.speedup.high < (1 - _MIN_SHARE_TO_REPORT) * shape.speedup.low:
             yield (
                 f"In {mode} the speedup falls from {wording.ratio(shape.speedup.value)} to "
                 f"{wording.ratio(worst.speedup.value)} at {worst.shape}: look at unaligned sizes and partial tiles."
@@ -45,12 +45,12 @@ def _distance(record: Record) -> Iterator[str]:
 def _profile(record: Record) -> Iterator[str]:
     nominal = figures.nominal(record)
     for profile in record.profiles:
-        foreign = [kernel for kernel in kernels(profile.launches) if not kernel.own]
-        total_us, foreign_us = busy_us(profile.launches), sum(kernel.total_us for kernel in foreign)
-        if foreign_us > _WORTH_SAYING * total_us:
+        library = [kernel for kernel in kernels(profile.launches) if not kernel.own]
+        total_us, library_us = busy_us(profile.launches), sum(kernel.total_us for kernel in library)
+        if library_us > _MIN_SHARE_TO_REPORT * total_us:
             yield (
-                f"In {profile.mode}, {foreign_us / total_us:.0%} of its GPU time is in library kernels, "
-                f"the most in {wording.one_line(short_name(foreign[0].name), 60)}."
+                f"In {profile.mode}, {library_us / total_us:.0%} of its GPU time is in library kernels, "
+                f"the most in {wording.one_line(short_name(library[0].name), 60)}."
             )
         shape = nominal.get(profile.mode)
         if shape and shape.time_us and shape.wall_us > 2 * shape.time_us:

@@ -23,7 +23,7 @@ from harness.results.ranking import Board, Entry
 from harness.results.scorecard import Rules, was_timed
 
 MOST_BYTES = 29_000_000
-_DETAILS_SHARE = 0.75  # of the room beside the rows, so that the best rows always keep their sources
+_DETAILS_SHARE = 0.75  # of the bytes left after the rows, so that the best rows always keep their sources
 _NOTICE_BYTES = 1_000
 _TEMPLATES = Path(__file__).with_name("templates")
 _SCRIPTS = ("elements", "address", "overview", "solutions", "models", "detail", "start")
@@ -35,9 +35,9 @@ Piece = Callable[[R], str]
 def render(
     boards: Sequence[Board[R]], entrants: Sequence[Entrant], row: Piece[R], detail: Piece[R], texts: Piece[R]
 ) -> str:
-    """`row`, `detail` and `texts` give what their namesakes in `content` do.
+    """`row`, `detail` and `texts` are the functions of those names in `content`, or cached versions of them.
 
-    Every row is there. Their details and then their texts go in from the best down, for as long as there is room.
+    Every row is included. Details, and then logs and sources, are added best row first until the size limit is reached.
     """
     venues: dict[str, list[Board[R]]] = defaultdict(list)
     for board in boards:
@@ -115,7 +115,7 @@ def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -
 
 
 def _curve(boards: Sequence[Board[R]]) -> list[tuple[float, float]]:
-    """fast_p at 0, at 1 and at its steps, up to a round number that a few outliers cannot stretch."""
+    """fast_p at 0, at 1 and at its steps, up to a power of two that ignores a few outliers."""
     if not was_timed([entry.record for board in boards for entry in board.entries]) or boards[0].settings.check_only:
         return []
     steps = sorted(

@@ -38,7 +38,7 @@ def row(record: Record) -> str:
         "marksCompile": bool(has_mark),  # torch.compile has no wall time, so a bar by the wall clock has no mark for it
         "floor": times_floor and [float(f"{times_floor:.5g}")],
     }
-    return embedded({"solution": wording.one_line(record.solution), "verdict": record.verdict} | _present(fields))
+    return embedded({"solution": wording.one_line(record.solution), "verdict": record.verdict} | _non_empty(fields))
 
 
 def detail(record: Record) -> str:
@@ -51,9 +51,9 @@ def detail(record: Record) -> str:
         "error": "\n".join(_line(lines[number]) for number in first_error(log)),
         "line": line and [line, _line(record.source.split("\n")[line - 1])],
         "timings": [_timing(figures.medians(timing)) for timing in figures.timings(record)],
-        "facts": _present({name: wording.one_line(value) for name, value in _facts(record).items()}),
+        "facts": _non_empty({name: wording.one_line(value) for name, value in _facts(record).items()}),
     }
-    return embedded(_present(fields))
+    return embedded(_non_empty(fields))
 
 
 def texts(record: Record) -> str:
@@ -61,10 +61,10 @@ def texts(record: Record) -> str:
     log = _shortened(_log(record))
     error = first_error(log)
     fields = {"log": wording.printable(log), "errorLine": error and error[0] + 1, "source": wording.printable(source)}
-    return embedded(_present(fields))
+    return embedded(_non_empty(fields))
 
 
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
+def _non_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
@@ -93,7 +93,7 @@ def _shortened(log: str) -> str:
 
 
 def _remarks(record: Record) -> Iterator[str]:
-    """The reason names only the first few failed trials, and is cut at a limit. The others are told here."""
+    """The reason names only the first few failed trials, and is cut at a limit. The others are listed here."""
     for failure in record.failures:
         if failure.message not in record.reason:
             where = (

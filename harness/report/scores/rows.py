@@ -71,7 +71,7 @@ def columns_of(rows: Sequence[Row]) -> list[Column]:
 
 
 def _missing_levels(rows: Sequence[Row], rules: Rules) -> Iterator[Row]:
-    """Rows of dashes for a run that has only some of another run's levels. Runs of one level each get none."""
+    """Empty rows for the levels that a run lacks, where another run has all of its levels and more."""
     by_run: dict[tuple[str, str | None], dict[tuple[int, str], Row]] = defaultdict(dict)
     for row in rows:
         if row.level is not None:

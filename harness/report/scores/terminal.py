@@ -47,7 +47,7 @@ def _with_dim_interval(cell: str) -> Text:
 
 
 def show_breakdown(screen: Screen, score: Breakdown, entrant: Entrant, ps: Sequence[float], *, alone: bool) -> None:
-    """`alone` is for a single results folder: then there is room for the other ways to count."""
+    """`alone` means a single results folder, which also gets its scores under the other counting rules."""
     summary, is_run = score.summary, score.run is not None
     title = (score.run, score.variant, f"level {score.level}") if is_run else ("Solutions",)
     names = dict.fromkeys(filter(None, ("" if alone else score.results, *title)))
@@ -98,10 +98,10 @@ def _show_change(screen: Screen, change: Change) -> None:
     screen.say(wording.one_line(f"{change.problem}  {change.solution}"), indent=2)
     for label, theirs in (("recorded", change.recorded), ("KernelBench's rule", change.kernelbench)):
         if theirs:
-            screen.say(f"{label + ':':<20}{_said(theirs)}", indent=4)
+            screen.say(f"{label + ':':<20}{_describe(theirs)}", indent=4)
     ours = Text.assemble(f"{'this harness:':<20}", coloured(change.verdict), f": {wording.one_line(change.reason)}")
     screen.say(ours, indent=4)
 
 
-def _said(verdict: KernelBenchVerdict) -> str:
+def _describe(verdict: KernelBenchVerdict) -> str:
     return "correct" if verdict.correct else wording.one_line(": ".join(filter(None, ("wrong", verdict.reason))))

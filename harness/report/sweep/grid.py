@@ -16,7 +16,7 @@ _INPUTS_COLUMNS = 32
 
 
 def show(screen: Screen, sweep: Sweep, explain: Callable[[Record], str]) -> None:
-    """`explain` gives the command that looks into one cell."""
+    """`explain` returns the command that explains one cell."""
     first = sweep.records[0]
     venue = wording.venue(first.device, first.card, common_settings(first))
     what = "verdicts" if first.settings.check_only else "speedup over eager PyTorch"
@@ -31,7 +31,7 @@ def show(screen: Screen, sweep: Sweep, explain: Callable[[Record], str]) -> None
     notes = (note for record in sweep.records for note in record.notes if "--only-sizes" not in note)
     remarks = {note: f"Note: {note}" for note in notes}
     remarks["alone"] = "Each cell was checked at its own shape alone, and none goes to the leaderboard."
-    for record in reversed(sweep.in_order()):  # each has its own figures, so the first of a kind speaks for the others
+    for record in reversed(sweep.in_order()):  # cautions of one kind differ only in figures; the first is shown
         where = wording.one_line(f"{record.solution} at {listed(sweep.sizes_of(record))}")
         remarks |= {c.kind: f"Caution ({c.kind}), as for {where}: {c.advice}" for c in record.cautions}
     for remark in remarks.values():
@@ -85,7 +85,7 @@ def _findings(screen: Screen, sweep: Sweep, solution: str, explain: Callable[[Re
 
 
 def _losses(sweep: Sweep, records: Sequence[Record]) -> Iterator[str]:
-    """Where the whole interval is below 1. Modes that lose at the same shapes are not told apart."""
+    """Where the whole interval is below 1. Modes that lose at the same shapes are reported together."""
     modes = dict.fromkeys(mode for record in records for mode in ranked_speedups(record))
     lost = {m: [r for r in records if (speedup := ranked_speedups(r).get(m)) and speedup.high < 1] for m in modes}
     places = {mode: _where(sweep, records, found) if found else "" for mode, found in lost.items()}

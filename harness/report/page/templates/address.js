@@ -1,4 +1,4 @@
-// The view lives in the address after its #, by names and not by positions, so that a link outlasts new results.
+// The view's state is kept in the URL's fragment, by names and not positions, so that links survive new results.
 
 const DEFAULTS = {
   on: "", // the card and settings

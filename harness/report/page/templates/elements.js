@@ -1,5 +1,5 @@
 "use strict";
-// The page's data, and the makers of its elements. Users' text only ever enters the page as text nodes.
+// The page's data, and functions that create its elements. Users' text only ever enters the page as text nodes.
 
 const $ = (selector) => document.querySelector(selector);
 const data = JSON.parse($("#data").textContent);
@@ -38,7 +38,7 @@ function flags(board) {
   return [board.outdated && `older version ${board.version}`, board.audit.length && "fails its audit"].filter(Boolean);
 }
 
-// Tells each heading of a table whether it is the one that sorts it.
+// Marks the heading that a table is sorted by.
 function markOrder(table, key, descending) {
   for (const heading of table.querySelectorAll("[data-sort]")) {
     if (heading.dataset.sort === key) heading.parentNode.setAttribute("aria-sort", descending ? "descending" : "ascending");

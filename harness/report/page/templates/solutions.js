@@ -74,7 +74,7 @@ function floorCell(row) {
   return cell;
 }
 
-// The bars share a logarithmic scale, on which one row at 100x leaves the others their differences.
+// The bars share a logarithmic scale, so that one row at 100x does not flatten the others.
 function scaleOf(rows) {
   const values = rows.flatMap((row) => (row.score ? [row.score[0], compileSpeedup(row) || 1] : []));
   const least = Math.max(-4, Math.floor(Math.log2(Math.min(1, ...values) / 1.4)));
@@ -129,7 +129,7 @@ function entryRow(row, scale) {
   return node;
 }
 
-// A choice that a link names stays on offer even if no row has it now, so that the empty table has a visible cause.
+// A filter value from the URL stays in the list even if no row has it, so that it is clear why the table is empty.
 function offer(name, everything, choices) {
   const chosen = view[name] && !choices.some(([value]) => value === view[name]) ? [[view[name]]] : [];
   const options = [["", everything], ...choices, ...chosen];

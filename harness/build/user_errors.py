@@ -1,4 +1,4 @@
-"""Decides whether a fast route's compile error is the source's own, so that the stock command need not confirm it."""
+"""Decides whether a fast route's compile error is certainly the user's, so that the stock build can be skipped."""
 
 import functools
 import re
@@ -8,8 +8,8 @@ from harness.build import toolchain
 from harness.build.syntax import Source
 from harness.record import compiler_errors
 
-# In the words of nvcc and of g++, errors that neither a missing header nor the cut between the halves can cause.
-_PLAIN = re.compile(
+# nvcc's and g++'s messages for errors that neither a left-out header nor the host/device split can cause.
+_ROUTE_INDEPENDENT = re.compile(
     r"has already been declared|conflicting declaration|redeclaration of|shadows a parameter|duplicate parameter"
     r"|^expected |^expression must |^no operator |^no match for 'operator|^invalid (?:operands|types|conversion)"
     r"|^too (?:few|many) arguments|^macro \S+ (?:passed|requires)|^unrecognized token|^stray |^missing (?:closing|term)"
@@ -25,8 +25,8 @@ _DEPENDS_ON_HEADERS = re.compile(r"half|bfloat|complex|std::|harness_|__cuda|pyb
 _OVER_A_LIMIT = re.compile(r"too much (?:shared|local|parameter)")  # from ptxas
 
 
-def is_the_sources_own(log: str, name: str, source: Source, is_in_headers: Callable[[str], bool]) -> bool:
-    """`log` is from compiling a half of the file `name`. `is_in_headers` knows every word of torch's full header."""
+def is_user_error(log: str, name: str, source: Source, is_in_headers: Callable[[str], bool]) -> bool:
+    """`log` is from a fast route's compile of `name`. `is_in_headers` says whether torch's full header has a word."""
     if (error := compiler_errors.first(log)) is None:
         return False
     file, line, message = error.file, error.line, error.message
@@ -35,7 +35,7 @@ def is_the_sources_own(log: str, name: str, source: Source, is_in_headers: Calla
     if file != name or not 0 < line <= source.text.count("\n") + 1 or _DEPENDS_ON_HEADERS.search(message):
         return False
     if (undefined := _UNDEFINED.search(message)) is None:
-        return bool(_PLAIN.search(message))
+        return bool(_ROUTE_INDEPENDENT.search(message))
     word = "".join(undefined.groups(""))
     if word in source.macros or any(word in item.names for item in source.declarations) or word in _nvcc_words():
         return False
