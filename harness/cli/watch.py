@@ -14,6 +14,7 @@ from harness.errors import UsageError
 from harness.job import Job
 from harness.report import changes, wording
 from harness.report.as_json import emit, record_summary
+from harness.report.publish import publish_store
 from harness.report.publisher import Publisher
 from harness.report.screen import Screen
 from harness.results.change import change
@@ -23,6 +24,7 @@ from harness.schedule.evaluator import Evaluator
 from harness.sources.watching import Row, WatchedJobs
 
 _POLL_S = 0.15
+_QUICK_S = 0.15  # reports that take less are written before the result is shown
 _MOST_UNCHANGED = 200  # that are shown one by one at the start
 
 
@@ -30,14 +32,18 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
     """Runs until Ctrl-C. Speed is compared with the last result that had one, across any failures in between."""
     screen, status = Screen(), Screen(stderr=True)
     last_timed: dict[Row, Result] = {}
-    force = args.force
+    said: set[str] = set()
+    force, is_quick = args.force, True
     with closing(Publisher(store)) as publisher:
         try:
             for jobs in saves(lambda: options.jobs_from(args, args.targets), status.say, partial(_jobs_at, args)):
                 stored = stored_for(jobs, store)
                 last = {record.row: record for record in stored if record.card == evaluator.card.name}
                 records = judge_stale(jobs, evaluator, store, [] if force else stored)
-                publisher.publish()
+                if is_quick:
+                    is_quick = _publish_now(store, said) < _QUICK_S
+                else:
+                    publisher.request()
                 unchanged = sum(isinstance(record, Excerpt) for record in records)
                 if unchanged > _MOST_UNCHANGED and not args.json:
                     screen.say(f"{wording.count(unchanged, 'stored result')} still stand.")
@@ -51,7 +57,18 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
                 status.say("Watching for changes. Ctrl-C stops.", "dim")
         except KeyboardInterrupt:
             evaluator.close()
+        finally:
+            publisher.request()  # a batch that was cut short may have stored some records
     return 0
+
+
+def _publish_now(store: Store, said: set[str]) -> float:
+    """Returns the CPU time that it took, in seconds. It names each unreadable record that is not in `said` yet."""
+    started_s = time.process_time()
+    for message in sorted(set(publish_store(store)) - said):
+        said.add(message)
+        Screen(stderr=True).say(message)
+    return time.process_time() - started_s
 
 
 def saves(

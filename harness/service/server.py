@@ -5,11 +5,13 @@ import os
 import resource
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 from aiohttp import web
 
+from harness.engine import own_caches
 from harness.errors import UsageError
+from harness.report.publisher import Publisher
 from harness.results.store import Store
 from harness.schedule.evaluator import Evaluator
 from harness.service.access import Access
@@ -18,10 +20,11 @@ from harness.service.endpoints import Routes
 from harness.service.ledger import Ledger
 from harness.service.queue import Queue
 from harness.service.tasks import Judging
-from harness.service.upkeep import Upkeep
 
 LEDGER = "tasks.sqlite3"
 _BACKLOG, _DESCRIPTORS, _LAST_REPLIES_S = 4096, 65_536, 2.0
+_LEAST_PAUSE_S, _PAUSE_FACTOR = 5.0, 20  # between two publishings, which so take at most a twentieth of a core
+_SWEEP_S = 3600.0
 
 
 async def serve(
@@ -33,10 +36,14 @@ async def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
     store.folder.mkdir(parents=True, exist_ok=True)
-    judging = Judging(evaluator, store)
-    upkeep = Upkeep(judging)
     async with AsyncExitStack() as stack:
-        stack.callback((ledger := Ledger(store.folder / LEDGER, limits.kept)).close)
+        ledger = Ledger(store.folder / LEDGER, limits.kept)
+        publisher = Publisher(store, least_pause_s=_LEAST_PAUSE_S, pause_factor=_PAUSE_FACTOR)
+        stack.push_async_callback(_publish_last, publisher, stopping)
+        if (store.folder / "records").exists():  # a server that was killed may have left some that the reports lack
+            publisher.request()
+        judging = Judging(evaluator, store, publisher.request)
+        stack.callback(ledger.close)
         stack.callback(evaluator.close)
         stack.callback(judging.close)
         queue = Queue(judging, ledger, limits)
@@ -45,18 +52,25 @@ async def serve(
         stack.push_async_callback(runner.cleanup)
         stack.push_async_callback(queue.close)
         on_ready(await _listen(runner, access.host, port))
-        await _until(stopping, asyncio.create_task(upkeep.repeat()))
+        stack.callback(asyncio.create_task(_sweep_caches()).cancel)
+        await stopping.wait()
+
+
+async def _publish_last(publisher: Publisher, stopping: asyncio.Event) -> None:
+    """Another signal cuts it short."""
     stopping.clear()
-    last = asyncio.create_task(upkeep.once())
-    last.add_done_callback(lambda _: stopping.set())
-    await _until(stopping, last)
+    closing = asyncio.create_task(asyncio.to_thread(publisher.close))
+    closing.add_done_callback(lambda _: stopping.set())
+    await stopping.wait()
+    publisher.abort()
+    await closing
 
 
-async def _until(event: asyncio.Event, work: "asyncio.Task[None]") -> None:
-    await event.wait()
-    work.cancel()
-    with suppress(asyncio.CancelledError):
-        await work
+async def _sweep_caches() -> None:
+    """Old caches are otherwise removed only as a run starts."""
+    while True:
+        await asyncio.sleep(_SWEEP_S)
+        await asyncio.to_thread(own_caches.sweep)
 
 
 async def _listen(runner: web.AppRunner, host: str, port: int) -> str:

@@ -28,9 +28,8 @@ _log = logging.getLogger("harness")
 
 
 class Judging:
-    def __init__(self, evaluator: evaluators.Evaluator, store: Store) -> None:
-        self.evaluator, self.store = evaluator, store
-        self.stored = 0  # records, since the start
+    def __init__(self, evaluator: evaluators.Evaluator, store: Store, on_stored: Callable[[], None]) -> None:
+        self.evaluator, self.store, self._on_stored = evaluator, store, on_stored
         settings = evaluator.settings
         self.offer = Offer(
             replace(evaluator.card, uuid=""), evaluator.versions, settings, solution_limit_bytes(settings) / 2**30
@@ -69,7 +68,7 @@ class Judging:
         if submission.order == Order():
             try:
                 await asyncio.to_thread(self.store.add, _as_stored(record, submission.job))
-                self.stored += 1
+                self._on_stored()
             except HarnessError as error:  # the client still gets it
                 _log.error(error)
         return record

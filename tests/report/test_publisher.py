@@ -1,4 +1,7 @@
-from harness.report import publisher
+import subprocess
+
+import pytest
+
 from harness.report.publisher import Publisher
 from harness.results.store import Store
 
@@ -6,17 +9,46 @@ from made_records import record
 from texts import wait_for
 
 
-def test_a_slow_folder_is_published_by_another_process_and_once_more_at_the_end(tmp_path, monkeypatch):
-    store, calls, publish = Store(tmp_path), [], publisher.publish_store
-    monkeypatch.setattr(publisher, "publish_store", lambda store: calls.append(1) or publish(store))
-    monkeypatch.setattr(publisher, "_QUICK_S", 0)
-    made, table = Publisher(store), tmp_path / "results.csv"
-    for name in ("first", "second", "third"):
+@pytest.fixture
+def started(monkeypatch):
+    """The publisher's processes."""
+    processes, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1])
+    return processes
+
+
+def test_requests_during_a_pause_are_served_as_one_at_the_end(tmp_path, started):
+    store, table = Store(tmp_path), tmp_path / "results.csv"
+    publisher = Publisher(store, least_pause_s=3600)
+    store.add(record("first"))
+    publisher.request()
+    wait_for(lambda: started and started[0].returncode == 0)
+    for name in ("second", "third"):
         store.add(record(name))
-        made.publish()
-        assert "first" in table.read_text()
-    wait_for(lambda: "third" in table.read_text())
-    assert len(calls) == 1
-    store.add(record("last"))
-    made.close()
-    assert "last" in table.read_text()
+        publisher.request()
+    assert "first" in table.read_text() and "second" not in table.read_text()
+    publisher.close()
+    assert "second" in table.read_text() and "third" in table.read_text() and len(started) == 2
+
+
+def test_a_failure_is_reported_and_tried_again_at_the_end(tmp_path, started, capfd):
+    store, table = Store(tmp_path), tmp_path / "results.csv"
+    store.add(record("first"))
+    table.mkdir()
+    publisher = Publisher(store)
+    publisher.request()
+    wait_for(lambda: publisher._has_failed)
+    table.rmdir()
+    publisher.close()
+    assert "were not updated" in capfd.readouterr().err and "first" in table.read_text()
+
+
+def test_aborting_ends_the_process_and_drops_what_was_requested(tmp_path, started):
+    publisher = Publisher(store := Store(tmp_path))
+    with store.locked():  # which holds the process up
+        publisher.request()
+        wait_for(lambda: started)
+        publisher.request()
+        publisher.abort()
+        publisher.close()
+    assert [process.returncode for process in started] == [-9] and not (tmp_path / "results.csv").exists()
