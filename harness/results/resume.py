@@ -11,7 +11,7 @@ from harness.settings import Settings
 from harness.sources.dependencies import have_changed
 from harness.sources.paired import problem_hash
 
-_ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
+ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
 
 
 def is_of(record: Result, job: Job) -> bool:
@@ -31,7 +31,7 @@ def is_of(record: Result, job: Job) -> bool:
 
 
 def still_stands(record: Result, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
-    if record.verdict in _ALWAYS_RETRIED:
+    if record.verdict in ALWAYS_RETRIED:
         return False
     if not is_of(record, job):
         return False

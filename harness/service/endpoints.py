@@ -14,6 +14,7 @@ from aiohttp import web
 
 from harness.plain import to_plain
 from harness.schedule.evaluator import card_states
+from harness.schedule.ledger import Entry
 from harness.schedule.server import messages
 from harness.service import own_route
 from harness.service.access import Access
@@ -21,7 +22,6 @@ from harness.service.capacity import Limits, Refusal
 from harness.service.fields import Fields
 from harness.service.kernelgym_reply import iso, result_reply, status_reply
 from harness.service.kernelgym_request import Request, request_of
-from harness.service.ledger import Entry
 from harness.service.queue import Prepared, Queue
 from harness.service.tasks import Judging
 

@@ -6,7 +6,7 @@ from typing import Any
 from harness.record import Record, Speedup, Verdict, launches
 from harness.results import ranking
 from harness.results.kernelbench.result import NOT_TIMED, result_of
-from harness.service.ledger import Entry
+from harness.schedule.ledger import Entry
 
 _OUTCOMES = {  # the status and the error code
     Verdict.CORRECT: ("completed", None),

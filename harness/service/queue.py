@@ -13,14 +13,13 @@ from functools import partial
 
 from harness.errors import UsageError
 from harness.plain import from_plain
+from harness.schedule.ledger import Entry, Ledger, key_of, pack, unpack
 from harness.schedule.local import MOVED, PUT_OFF
-from harness.schedule.reuse import is_worth_keeping, key_of
 from harness.schedule.server.messages import HEARTBEAT_S, Submission
 from harness.service.capacity import Limits, Refusal
-from harness.service.ledger import Entry, Ledger, pack, unpack
 from harness.service.tasks import Judging
 
-_MOST_STARTED = 512  # as far as the scheduler looks ahead; the others wait on disk
+_MOST_STARTED = 512  # evaluations that the scheduler chooses among; the others wait on disk
 _WAITING = ("", "built", PUT_OFF, MOVED)  # the stages
 _DISK_RETRY_S = 5.0
 _log = logging.getLogger("harness")
@@ -38,7 +37,6 @@ class Prepared:
 
 @dataclass(eq=False)
 class _Open:
-    key: str
     size_bytes: int
     running: "asyncio.Task[None]"
     stage: str = ""
@@ -52,9 +50,7 @@ class _Open:
 class Queue:
     def __init__(self, judging: Judging, ledger: Ledger, limits: Limits) -> None:
         self._judging, self._ledger, self._limits = judging, ledger, limits
-        self._machine = repr((judging.offer.card.name, sorted(judging.offer.versions.items())))
         self._open: dict[int, _Open] = {}
-        self._by_key: dict[str, int] = {}
         self._open_bytes, self._closed = 0, False
         self._window = asyncio.Semaphore(_MOST_STARTED)
         self.finished = 0  # evaluations, since the start
@@ -79,17 +75,19 @@ class Queue:
             return known
         if known and known.is_open and known.key.partition(":")[0] != key.partition(":")[0]:
             raise Refusal(409, f"The task {task_id} is still open with other code. Give this one a new id.", "task_id")
-        shared = self._by_key.get(key) or (self._ledger.reusable(key, self._machine) if prepared.reuse else None)
-        if shared:
+        if shared := self._ledger.shared(key, finished_too=prepared.reuse):
             self._ledger.join(task_id, key, shared)
         elif len(self._open) >= self._limits.queue or self._open_bytes + prepared.size_bytes > self._limits.queue_bytes:
             if known and not known.is_open:  # KernelGYM's client polls a refused id, and must not get the old result
                 self._ledger.join(task_id, key, None)
             raise Refusal(429, f"The queue is full, with {len(self._open)} evaluations. Send this again later.")
         else:
-            self._start(self._ledger.add(task_id, key, prepared.packed, prepared.size_bytes), key, prepared.size_bytes)
+            self._ledger.add(task_id, key, prepared.packed, prepared.size_bytes)
+        entry = self.entry(task_id)
+        if entry.evaluation and entry.is_open and entry.evaluation not in self._open:
+            self._start(entry.evaluation, prepared.size_bytes)
         self._after_leaving(known)
-        return self.entry(task_id)
+        return entry
 
     def entry(self, task_id: str) -> Entry:
         if not (task_id.isprintable() and (found := self._ledger.entry(task_id))):
@@ -136,10 +134,10 @@ class Queue:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
 
-    def _start(self, evaluation: int, key: str, size_bytes: int) -> None:
+    def _start(self, evaluation: int, size_bytes: int) -> None:
         running = asyncio.create_task(self._run(evaluation))
         running.add_done_callback(lambda _: self._forget(evaluation))
-        self._open[evaluation], self._by_key[key] = _Open(key, size_bytes, running), evaluation
+        self._open[evaluation] = _Open(size_bytes, running)
         self._open_bytes += size_bytes
 
     async def _run(self, evaluation: int) -> None:
@@ -150,7 +148,7 @@ class Queue:
         packed, _ = await self._judging.aside(pack, record)
         while True:
             try:
-                self._ledger.finish(evaluation, packed, self._machine if is_worth_keeping(record) else None)
+                self._ledger.finish(evaluation, packed, record.verdict)
                 break
             except sqlite3.Error as error:
                 _log.error(f"Cannot note a result in {self._judging.store.folder}: {error}. Free some space.")
@@ -173,6 +171,5 @@ class Queue:
 
     def _forget(self, evaluation: int) -> None:
         if state := self._open.pop(evaluation, None):
-            del self._by_key[state.key]
             self._open_bytes -= state.size_bytes
             state.wake()

@@ -14,10 +14,10 @@ from harness.errors import UsageError
 from harness.report.publisher import Publisher
 from harness.results.store import Store
 from harness.schedule.evaluator import Evaluator
+from harness.schedule.ledger import Ledger
 from harness.service.access import Access
 from harness.service.capacity import Limits
 from harness.service.endpoints import Routes
-from harness.service.ledger import Ledger
 from harness.service.queue import Queue
 from harness.service.tasks import Judging
 
@@ -37,7 +37,8 @@ async def serve(
         loop.add_signal_handler(number, stopping.set)
     store.folder.mkdir(parents=True, exist_ok=True)
     async with AsyncExitStack() as stack:
-        ledger = Ledger(store.folder / LEDGER, limits.kept)
+        machine = repr((evaluator.card.name, sorted(evaluator.versions.items())))
+        ledger = Ledger(store.folder / LEDGER, limits.kept, machine)
         publisher = Publisher(store, least_pause_s=_LEAST_PAUSE_S, pause_factor=_PAUSE_FACTOR)
         stack.push_async_callback(_publish_last, publisher, stopping)
         if (store.folder / "records").exists():  # a server that was killed may have left some that the reports lack

@@ -24,7 +24,7 @@ def test_settings_differ_from_call_to_call_and_reuse_follows_them(evaluator):
     futures = [evaluator.submit(PROBLEM, text, settings, reuse=True) for settings in (train, evaluating, train)]
     first, other, second = (future.result() for future in futures)
     assert (first.verdict, other.verdict) == ("correct", "incorrect")
-    assert first is second is evaluator.submit(PROBLEM, text, train, reuse=True).result()
+    assert first == second == evaluator.submit(PROBLEM, text, train, reuse=True).result()  # `created` included
     assert evaluator.submit(PROBLEM, text, evaluating).result().created != other.created
     with pytest.raises(UsageError, match="Settings"):
         evaluator.submit(PROBLEM, text, {"mode": "eval"})
@@ -71,7 +71,7 @@ def test_a_fault_of_the_machine_is_not_reused(outcome):
 
 
 def test_the_least_recently_used_record_goes_first(monkeypatch):
-    monkeypatch.setattr(reuse, "KEPT_BYTES", 2_500_000)
-    reused = reuse.Reused(lambda one: one.settle(record(log="x" * 1_000_000)))
+    monkeypatch.setattr(reuse, "KEPT", 2)
+    reused = reuse.Reused(lambda one: one.settle(record()))
     a, b, _, _ = (reused.submit(task(text)).result() for text in "abac")
-    assert reused.submit(task("a")).result() is a and reused.submit(task("b")).result() is not b
+    assert reused.submit(task("a")).result() == a and reused.submit(task("b")).result() != b

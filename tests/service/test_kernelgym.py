@@ -5,8 +5,8 @@ import json
 import pytest
 
 from harness.record import Launch, Profile, Verdict
+from harness.schedule.ledger import Entry, pack
 from harness.service.kernelgym_reply import result_reply
-from harness.service.ledger import Entry, pack
 
 from made_records import record
 from texts import ROOT, problem, solution

@@ -11,7 +11,7 @@ import pytest
 
 from harness.cli.main import main
 from harness.results.store import Store
-from harness.service.ledger import Ledger
+from harness.schedule.ledger import Ledger
 
 from servers import PROBLEM, Server, sample, task
 from texts import wait_for

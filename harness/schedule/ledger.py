@@ -1,8 +1,11 @@
-"""The accepted tasks and their results, in an SQLite file that outlives the server.
+"""Tasks, their evaluations and their results, in SQLite. It decides which submissions share an evaluation.
 
-A task is a client's id. An evaluation is one run of the judge, which all tasks with the same job and settings share.
+A task is one submission, under its caller's id. An evaluation is one run of the judge, which all tasks with the same
+key share, and which goes when the last of them does. A server's ledger is a file that outlives it. An
+evaluator's is in memory.
 """
 
+import hashlib
 import json
 import sqlite3
 import time
@@ -12,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
+from harness.job import Job
 from harness.plain import from_plain, to_plain
-from harness.record import Record
+from harness.record import Record, Verdict
+from harness.results.resume import ALWAYS_RETRIED
 
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;
@@ -57,6 +62,12 @@ class Entry:
         return from_plain(Record, json.loads(text)) if (text := self.record_json()) else None
 
 
+def key_of(job: Job, *conditions: object) -> str:
+    """Equal for jobs with the same names, texts and files under the same conditions."""
+    whole = repr((job, sorted(job.problem.files.items()), sorted(job.solution.files.items()), conditions))
+    return hashlib.sha256(whole.encode()).hexdigest()
+
+
 def pack(value: object) -> tuple[bytes, int]:
     """A dataclass as compressed JSON, and its size before that."""
     text = json.dumps(to_plain(value), separators=(",", ":")).encode()
@@ -68,15 +79,16 @@ def unpack(packed: bytes) -> Any:
 
 
 class Ledger:
-    """For one thread. Each change is on disk when its method returns, and no other process can open the file."""
+    """For one thread at a time. A change is on disk when its method returns. No other process can open the file."""
 
-    def __init__(self, path: Path, kept: int) -> None:
-        self._kept = kept
+    def __init__(self, path: Path | None, kept: int, machine: str = "") -> None:
+        """It remembers the latest `kept` tasks and every open one. A result is reused only on the same `machine`."""
+        self._kept, self._machine = kept, machine
         try:
-            self._db = sqlite3.connect(path, timeout=2)
+            self._db = sqlite3.connect(path or ":memory:", timeout=2, check_same_thread=False)
             self._db.executescript(_SCHEMA)
         except sqlite3.Error as error:
-            if "locked" in str(error):
+            if path and "locked" in str(error):
                 raise UsageError(f"Another server uses {path.parent}. Stop it, or give another --results.") from None
             raise UsageError(f"Cannot use {path}: {error}. Move it away, or give another --results.") from None
 
@@ -91,24 +103,28 @@ class Ledger:
         ).fetchone()
         return row and Entry(*row)
 
-    def unfinished(self) -> list[tuple[int, str, int]]:
-        """Each one's id, key and size, oldest first."""
+    def unfinished(self) -> list[tuple[int, int]]:
+        """Each one's id and size, oldest first."""
         return self._db.execute(
-            "SELECT id, key, size_bytes FROM evaluations WHERE finished_s IS NULL ORDER BY id"
+            "SELECT id, size_bytes FROM evaluations WHERE finished_s IS NULL ORDER BY id"
         ).fetchall()
 
     def packed_submission(self, evaluation: int) -> bytes:
         return bytes(self._db.execute("SELECT submission FROM evaluations WHERE id = ?", (evaluation,)).fetchone()[0])
 
-    def reusable(self, key: str, machine: str) -> int | None:
-        query = "SELECT max(id) FROM evaluations WHERE key = ? AND reusable_on = ?"
-        found: int | None = self._db.execute(query, (key, machine)).fetchone()[0]
-        return found
+    def shared(self, key: str, *, finished_too: bool) -> int | None:
+        """The evaluation that a new task with this key can join: the open one, or else the newest finished one."""
+        row = self._db.execute(
+            "SELECT id FROM evaluations WHERE key = ? AND (finished_s IS NULL OR (? AND reusable_on = ?)) "
+            "ORDER BY finished_s IS NULL DESC, id DESC LIMIT 1",
+            (key, finished_too, self._machine),
+        ).fetchone()
+        return row[0] if row else None
 
     def has(self, evaluation: int) -> bool:
         return bool(self._db.execute("SELECT 1 FROM evaluations WHERE id = ?", (evaluation,)).fetchone())
 
-    def add(self, task_id: str, key: str, packed_submission: bytes, size_bytes: int) -> int:
+    def add(self, task_id: str, key: str, packed_submission: bytes = b"", size_bytes: int = 0) -> int:
         """A task with a new evaluation, whose id is returned."""
         with self._db:
             query = "INSERT INTO evaluations (key, size_bytes, submission) VALUES (?, ?, ?)"
@@ -121,7 +137,9 @@ class Ledger:
         with self._db:
             self._bind(task_id, key, evaluation)
 
-    def finish(self, evaluation: int, packed_record: bytes, reusable_on: str | None) -> None:
+    def finish(self, evaluation: int, packed_record: bytes | None, verdict: Verdict | None) -> None:
+        """Both are None if it ended with an exception. A result is not reused if another try may go better."""
+        reusable_on = self._machine if verdict and verdict not in ALWAYS_RETRIED else None
         with self._db:
             self._db.execute(
                 "UPDATE evaluations SET finished_s = ?, record = ?, reusable_on = ?, submission = NULL WHERE id = ?",
