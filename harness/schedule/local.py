@@ -2,14 +2,14 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 
 from harness.engine.launch import ForkServers
 from harness.errors import HarnessError
 from harness.record import Record
+from harness.schedule.backlog import Backlog
 from harness.schedule.card_health import CardHealth, CardState
 from harness.schedule.judge_client import JudgeClient
 from harness.schedule.prebuild import prebuild
@@ -25,9 +25,7 @@ PUT_OFF, MOVED = "slow, and put off until the end", "moved from a failed card"  
 _MOST_JUDGES_PER_CARD = 8  # checks overlap, since they mostly wait for the host; timings take turns
 _CORES_PER_JUDGE = 2
 _CARD_BYTES_PER_JUDGE = 6 << 30  # so that their contexts fit in the part of a card that is never reserved
-_BACKLOG_PER_JUDGE, _LOOK_AHEAD = 6, 512  # solutions of one problem; tasks
-_WAITS_FOR_TIMEOUTS = 3
-_OVERTAKEN_S = 60.0  # a task never waits for a warm judge's sake behind one that came this much later
+_WAITS_FOR_TIMEOUTS = 3  # a task that was put off waits at most this many times its own timeout
 _MOST_FAILED_CARDS = 3  # for one task, which may be what breaks them
 
 
@@ -47,12 +45,10 @@ class Local:
         self._judges = [JudgeClient(self._server, card) for _ in range(for_each) for card in cards]
         self._idle = list(self._judges)
         self._health = CardHealth(self._server, cards)
-        self._open: set[Task] = set()
-        self._open_by_key: Counter[str] = Counter()
+        self._backlog: Backlog[Task] = Backlog()
         self._running: dict[Task, JudgeClient] = {}
         self._slow: set[Task] = set()  # running, and ended as soon as another waits
-        self._put_off: dict[Task, float] = {}  # since when; each is put off only once
-        self._ready: deque[Task] = deque()
+        self._put_off: set[Task] = set()  # each is put off only once
         self._lock, self._closed = threading.Lock(), False
         self._judging = ThreadPoolExecutor(len(self._judges))
 
@@ -63,12 +59,11 @@ class Local:
         with self._lock:
             if self._closed:
                 raise HarnessError("The evaluator is closed.")
-            self._open.add(task)
-            self._open_by_key[task.judge_key] += 1
+            self._backlog.add(task)
             if task.may_build:
                 self._builders.submit(self._build, task)
             else:
-                self._ready.append(task)
+                self._backlog.make_ready(task)
             self._dispatch()
 
     def card_states(self) -> list[CardState]:
@@ -80,7 +75,7 @@ class Local:
 
     def close(self) -> None:
         with self._lock:
-            self._closed, unfinished = True, list(self._open)
+            self._closed, unfinished = True, self._backlog.tasks()
         for task in unfinished:
             task.settle(HarnessError("The evaluator is closed."))
         self._server.close()
@@ -99,26 +94,26 @@ class Local:
             pass  # the judge meets the same trouble, and reports it
         finally:
             with self._lock:
-                self._ready.append(task)
+                self._backlog.make_ready(task)
                 self._dispatch()
 
     def _dispatch(self) -> None:
         """Hands ready tasks to idle judges, and ends the slow ones that others wait for."""
         self._retest()
-        while (idle := self._usable()) and not self._closed and (task := self._next_task(idle)):
-            self._ready.remove(task)
+        while not self._closed:
+            idle = self._usable()
+            if not (taken := self._backlog.take([judge.judge_key for judge in idle], time.monotonic())):
+                break
+            task, judge = taken[0], idle[taken[1]]
             if task.future.done():
                 self._forget(task)
                 continue
-            # A judge whose problem has no solutions left is the first to give up its reference.
-            key = task.judge_key
-            judge = min(idle, key=lambda j: (j.judge_key != key, self._open_by_key[j.judge_key]))
             self._idle.remove(judge)
             self._running[task] = judge
             self._judging.submit(self._judge, judge, task)
-        if len(self._open) > len(self._slow) + len(self._put_off):
-            for task in self._slow - self._put_off.keys():
-                self._put_off[task] = time.monotonic()
+        if len(self._backlog) > len(self._slow) + len(self._put_off):
+            for task in self._slow - self._put_off:
+                self._put_off.add(task)
                 task.put_off()
             self._slow.clear()
 
@@ -140,25 +135,6 @@ class Local:
             with self._lock:
                 self._idle += judges
                 self._dispatch()
-
-    def _next_task(self, idle: list[JudgeClient]) -> Task | None:
-        """A problem's solutions stay with one judge, unless they are many or nothing else is left to do."""
-        busy = Counter(task.judge_key for task in self._running)
-        warm = {judge.judge_key for judge in idle}
-        ready = list(islice(filter(self._may_run, self._ready), _LOOK_AHEAD))
-        cold = next((t for t in ready if t.judge_key not in busy), None)
-        if first := next((t for t in ready if t.judge_key in warm), cold):
-            return cold if cold and first.submitted_s - cold.submitted_s > _OVERTAKEN_S else first
-        waiting = (task for task in self._open if task.judge_key not in busy and task not in self._put_off)
-        if next(waiting, None):
-            ready = [t for t in ready if self._open_by_key[t.judge_key] > _BACKLOG_PER_JUDGE * busy[t.judge_key]]
-        return max(ready, key=lambda task: self._open_by_key[task.judge_key] / busy[task.judge_key], default=None)
-
-    def _may_run(self, task: Task) -> bool:
-        """One that was put off goes last, or once it has waited several times as long as it may run."""
-        if task not in self._put_off or len(self._put_off) == len(self._open):
-            return True
-        return time.monotonic() - self._put_off[task] > _WAITS_FOR_TIMEOUTS * task.settings.timeout_s
 
     def _on_slow(self, task: Task) -> None:
         with self._lock:
@@ -184,7 +160,10 @@ class Local:
             task.is_put_off, task.on_slow = False, lambda: None
             if runs_again:
                 judge.abandon()
-                self._ready.insert(0 if is_moved else len(self._ready), task)
+                if is_moved:
+                    self._backlog.make_ready(task, first=True)
+                else:
+                    self._backlog.defer(task, time.monotonic() + _WAITS_FOR_TIMEOUTS * task.settings.timeout_s)
             else:
                 self._forget(task)
             self._idle.append(judge)
@@ -203,8 +182,5 @@ class Local:
         return task.failed_cards <= _MOST_FAILED_CARDS
 
     def _forget(self, task: Task) -> None:
-        self._open.remove(task)
-        self._put_off.pop(task, None)
-        self._open_by_key[task.judge_key] -= 1
-        if not self._open_by_key[task.judge_key]:
-            del self._open_by_key[task.judge_key]
+        self._backlog.remove(task)
+        self._put_off.discard(task)

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from harness import Evaluator, Settings, Verdict
-from harness.schedule import card_health, local
+from harness.schedule import backlog, card_health, local
 from harness.schedule.evaluator import card_states
 from harness.schedule.judge_client import JudgeClient
 from harness.system.cards import Card
@@ -72,7 +72,7 @@ def test_when_all_have_failed_jobs_get_their_errors(machine):
 
 
 def test_a_stream_of_one_problem_does_not_starve_another(machine, monkeypatch):
-    monkeypatch.setattr(local, "_OVERTAKEN_S", 0)
+    monkeypatch.setattr(backlog, "OVERTAKEN_S", 0)
     machine.broken["a"] = Verdict.HARNESS_ERROR  # which leaves one judge
     machine.evaluator.evaluate("warm", "first")
     futures = [machine.evaluator.submit(*pair) for pair in (("warm", "waits"), ("cold", "early"), ("warm", "late"))]

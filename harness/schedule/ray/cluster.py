@@ -18,6 +18,7 @@ from functools import partial
 
 from harness.errors import HarnessError, UsageError
 from harness.record import Record, Verdict
+from harness.schedule.backlog import Backlog
 from harness.schedule.card_health import RETEST_S, CardState
 from harness.schedule.local import BUILD_MEMORY_BYTES
 from harness.schedule.provenance import stamp, with_shown_paths
@@ -45,19 +46,22 @@ class _Task:
     was_killed: bool = False
 
     @property
-    def problem(self) -> str:
+    def judge_key(self) -> str:
         return self.task.judge_key
+
+    @property
+    def submitted_s(self) -> float:
+        return self.task.submitted_s
 
 
 @dataclass(eq=False)
 class _Judge:
     node: str
     actor: Actor
-    slots: int
+    idle: list[str]  # for each free slot, the key of the problem whose reference it holds, or ""
     started: bool = False
     failed_at: float | None = None  # when its card last proved faulty, unless it has worked since
     tasks: list[_Task] = field(default_factory=list)
-    problems: deque[str] = field(default_factory=deque)  # the latest, whose references it still holds
 
     @property
     def is_out(self) -> bool:
@@ -69,10 +73,9 @@ class Cluster:
     def __init__(self, address: str, device: str) -> None:
         self._run, self._has_builders = secrets.token_hex(8), False
         self._inbox: queue.SimpleQueue[_Task] = queue.SimpleQueue()
-        self._open: set[_Task] = set()
+        self._backlog: Backlog[_Task] = Backlog()
         self._unbuilt: deque[_Task] = deque()
-        self._ready: dict[str, deque[_Task]] = {}  # by problem
-        self._again: list[_Task] = []
+        self._retries: list[_Task] = []
         self._doubted: deque[tuple[float, _Judge, _Task, Record]] = deque()
         self._calls: dict[Call, Callable[[Call], None]] = {}
         self._building: dict[Call, set[str]] = {}  # with the nodes that it may run on
@@ -137,7 +140,7 @@ class Cluster:
         with self._admission:
             self._closing.set()
         self._admit(0)
-        for task in self._open:
+        for task in self._backlog.tasks():
             task.task.settle(self._failure)
         with suppress(Exception):  # whatever is left ends with the connection
             self._dismiss_all()
@@ -183,7 +186,7 @@ class Cluster:
             self._dismiss(judge)
         for call in [call for call, names in self._building.items() if names.isdisjoint(self._nodes)]:
             self._ray.cancel(call)
-        if any(judge.started for judge in self._judges) or not self._open:
+        if any(judge.started for judge in self._judges) or not self._backlog:
             self._staffed_at = time.monotonic()
         elif time.monotonic() - self._staffed_at > _VACANCY_S:
             reason = f"the cluster has no {self.card.name} left: {self._trouble}"
@@ -192,7 +195,7 @@ class Cluster:
                     f"no node had a free {self.card.name} for {_VACANCY_S:g} s. "
                     "`ray status` shows what holds the GPUs and CPUs. End that or add a node, then run again"
                 )
-            for task in list(self._open):
+            for task in self._backlog.tasks():
                 self._give_up(task, reason)
 
     def _surveyed(self, name: str, call: Call) -> None:
@@ -217,7 +220,8 @@ class Cluster:
     def _hire(self, name: str) -> None:
         slots, cpus = share(self.card, self._nodes[name])
         gpus = int(self.card.device == "cuda")
-        judge = _Judge(name, self._ray.actor(name, num_cpus=cpus, num_gpus=gpus, max_concurrency=slots + 1), slots)
+        actor = self._ray.actor(name, num_cpus=cpus, num_gpus=gpus, max_concurrency=slots + 1)
+        judge = _Judge(name, actor, [""] * slots)
         self._judges.append(judge)
         self._calls[self._ray.ask(judge.actor, node.start, self.card.device)] = partial(self._started, judge)
 
@@ -249,16 +253,16 @@ class Cluster:
         with suppress(queue.Empty):
             while True:
                 task, wait_s = self._inbox.get(timeout=wait_s), 0
-                self._open.add(task)
+                self._backlog.add(task)
                 if task.task.may_build:
                     self._unbuilt.append(task)
                 else:
-                    self._enqueue(task)
+                    self._backlog.make_ready(task)
 
     def _dispatch_builds(self) -> None:
         while self._unbuilt:
             if not self._builders or self._unbuilt[0].task.future.done():
-                self._enqueue(self._unbuilt.popleft())
+                self._backlog.make_ready(self._unbuilt.popleft())
                 continue
             if len(self._building) >= sum(self._builders.values()) or len(self._built) >= _BUILT_AHEAD:
                 return
@@ -275,57 +279,59 @@ class Cluster:
             task.builds = self._ray.result(call)
         self._built.add(task)
         task.task.stage("built")
-        self._enqueue(task)
+        self._backlog.make_ready(task)
 
     # Evaluations
 
-    def _enqueue(self, task: _Task) -> None:
-        self._ready.setdefault(task.problem, deque()).append(task)
-
     def _dispatch_evaluations(self) -> None:
-        while self._ready or self._again:
-            free = [judge for judge in self._usable() if len(judge.tasks) < judge.slots]
-            free.sort(key=lambda j: (len(j.tasks), self._ready.keys().isdisjoint(j.problems), j.node in self._builders))
-            judge, task = next(((j, task) for j in free if (task := self._take_for(j))), (None, None))
-            if judge is None or task is None:
+        free = self._dispatch_retries()
+        while True:
+            free.sort(key=lambda judge: (len(judge.tasks), judge.node in self._builders))
+            slots = [(judge, key) for judge in free for key in judge.idle]
+            if not (taken := self._backlog.take([key for _, key in slots], time.monotonic())):
                 return
-            if task.task.future.done():
-                self._forget(task)
+            self._evaluate(taken[0], *slots[taken[1]])
+
+    def _dispatch_retries(self) -> list[_Judge]:
+        """A retry goes to another node, and alone, so that a job that kills its judge takes no other with it.
+
+        Returns the judges that may take new tasks: those that neither run a retry nor are emptying for one.
+        """
+        usable, free = self._usable(), []
+        for judge in usable:
+            if any(task.failed_on for task in judge.tasks):
                 continue
-            judge.tasks.append(task)
-            judge.problems = deque([*(p for p in judge.problems if p != task.problem), task.problem], judge.slots)
-            call = self._ray.ask(judge.actor, node.judge, node.Parcel.of(task.task), task.builds)
-            self._calls[call] = partial(self._judged, judge, task)
-            task.task.stage("checking")
+            fitting = (
+                task
+                for task in self._retries
+                if task.failed_on.count(judge.node) == min(task.failed_on.count(other.node) for other in usable)
+            )
+            if (retry := next(fitting, None)) is None:
+                free.append(judge)
+            elif not judge.tasks:
+                self._retries.remove(retry)
+                self._evaluate(retry, judge, judge.idle[0])
+        return free
+
+    def _evaluate(self, task: _Task, judge: _Judge, slot: str) -> None:
+        if task.task.future.done():
+            return self._forget(task)
+        self._backlog.start(task)
+        judge.tasks.append(task)
+        judge.idle.remove(slot)
+        call = self._ray.ask(judge.actor, node.judge, node.Parcel.of(task.task), task.builds)
+        self._calls[call] = partial(self._judged, judge, task)
+        task.task.stage("checking")
 
     def _usable(self) -> list[_Judge]:
         """While all cards have failed, all are used, so that jobs get their errors and do not wait."""
         started = [judge for judge in self._judges if judge.started]
         return [judge for judge in started if not judge.is_out] or started
 
-    def _take_for(self, judge: _Judge) -> _Task | None:
-        """A second attempt goes to another node, and alone: a job that kills its judge then takes no other with it."""
-        if any(task.failed_on for task in judge.tasks):
-            return None
-        for task in self._again:
-            fewest = min(task.failed_on.count(other.node) for other in self._usable())
-            if task.failed_on.count(judge.node) == fewest:
-                if judge.tasks:
-                    return None
-                self._again.remove(task)
-                return task
-        if not self._ready:
-            return None
-        taken = {problem for other in self._judges for problem in other.problems}
-        problem = next((problem for problem in judge.problems if problem in self._ready), None)
-        problem = problem or next((p for p in self._ready if p not in taken), next(iter(self._ready)))
-        task = self._ready[problem].popleft()
-        if not self._ready[problem]:
-            del self._ready[problem]
-        return task
-
     def _judged(self, judge: _Judge, task: _Task, call: Call) -> None:
         judge.tasks.remove(task)
+        judge.idle.append(task.judge_key)
+        self._backlog.set_aside(task)
         try:
             record: Record = self._ray.result(call)
         except Lost as error:
@@ -366,7 +372,7 @@ class Cluster:
     def _retry(self, task: _Task, judge: _Judge, why: str, log: str = "") -> None:
         task.failed_on.append(judge.node)
         if len(task.failed_on) < _ATTEMPTS:
-            self._again.append(task)
+            self._retries.append(task)
         else:
             self._give_up(task, f"the cluster failed on it {_ATTEMPTS} times, last with: {why}", log)
 
@@ -379,5 +385,5 @@ class Cluster:
         task.task.settle(with_shown_paths(record, task.task.job))
 
     def _forget(self, task: _Task) -> None:
-        self._open.discard(task)
+        self._backlog.remove(task)
         self._built.discard(task)
