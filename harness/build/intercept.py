@@ -45,7 +45,7 @@ class _Settings:
     builder: Builder
     source_map: SourceMap
     arch: str
-    inherited_arch_list: str | None
+    default_arch_list: str
     stock: bool
     lineinfo: bool
     timeout_s: float
@@ -68,9 +68,9 @@ def install(
     `source` and `filename` are the user's Python file, where errors are located. `on_start` and `on_end` bracket every
     call; `on_end` gets None when nothing was built.
     """
-    settings = _Settings(
-        builder or Builder(), SourceMap(source, filename), arch, os.environ.get(_ARCH_LIST), stock, lineinfo, timeout_s
-    )
+    # With the inherited value out of the environment, any value that is there later was set by the solution.
+    arch_list = _default_arch_list(arch, os.environ.pop(_ARCH_LIST, ""))
+    settings = _Settings(builder or Builder(), SourceMap(source, filename), arch, arch_list, stock, lineinfo, timeout_s)
 
     def cached(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -235,12 +235,18 @@ def _stock_flags(name: str, request: dict[str, Any], cuda: bool, settings: _Sett
     return [tuple(cxx), tuple(nvcc), tuple(link)]
 
 
+def _default_arch_list(arch: str, inherited: str) -> str:
+    """What torch would pick with the card in view, unless the inherited list has the card's own `a` target."""
+    specific = (target for target in re.split(r"[;\s]+", inherited) if target.removesuffix("+PTX") == f"{arch}a")
+    return next(specific, f"{arch}+PTX")
+
+
 @contextmanager
 def _arch_list(settings: _Settings) -> Iterator[None]:
-    """Target what torch would pick with the card in view, unless the solution itself has named architectures."""
+    """Sets the default targets, unless the solution has set its own."""
     before = os.environ.get(_ARCH_LIST)
-    if before in (settings.inherited_arch_list, None, "", "native"):
-        os.environ[_ARCH_LIST] = f"{settings.arch}+PTX"
+    if before in (None, "", "native"):
+        os.environ[_ARCH_LIST] = settings.default_arch_list
     try:
         yield
     finally:

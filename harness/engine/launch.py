@@ -27,6 +27,7 @@ _KEPT = (
     *(
         "CUDA_HOME",
         "CUDA_PATH",
+        "TORCH_CUDA_ARCH_LIST",
         "CUDA_MODULE_LOADING",
         "CUDA_DEVICE_ORDER",
         "NVIDIA_TF32_OVERRIDE",

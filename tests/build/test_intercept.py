@@ -405,6 +405,41 @@ def test_a_source_for_sm_90a_is_compiled_for_that_alone():
     assert result.error is None and result.builds[0].kernels
 
 
+class Recipes(intercept.Builder):
+    """Keeps each recipe, and compiles nothing."""
+
+    def __init__(self):
+        self.seen = []
+
+    def obtain(self, recipe, *_):
+        self.seen.append(recipe)
+        raise CompileError("not built")
+
+
+def recipe_of(source, **options):
+    run(source, builder=(builder := Recipes()), **options)
+    return builder.seen[0]
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("inherited", "statement", "targets"),
+    [
+        ("9.0a", "os.environ[NAME] = '9.0a'", {"sm_90a"}),
+        ("8.0", "os.environ[NAME] = '8.0'", {"sm_80"}),
+        ("8.0", "os.environ.setdefault(NAME, '9.0a')", {"sm_90a"}),
+        ("9.0a", "os.environ[NAME] = '9.0'", {"sm_90"}),
+        ("8.0;9.0a 10.0a", "", {"sm_90a"}),
+        ("9.0a+PTX", "os.environ[NAME] = 'native'", {"sm_90a", "compute_90a"}),
+        ("8.0 10.0a", "", {"sm_90", "compute_90"}),
+    ],
+)
+def test_the_solutions_target_holds_and_so_does_an_inherited_a_target(monkeypatch, inherited, statement, targets):
+    monkeypatch.setenv(name := "TORCH_CUDA_ARCH_LIST", inherited)
+    recipe = recipe_of(f"import os\nNAME = {name!r}\n{statement}\nload_inline('targets', '', '// nothing')")
+    assert set(re.findall(r",code=(\w+)", " ".join(recipe.units[1].flags))) == targets
+
+
 @needs_nvcc
 def test_the_precompiled_header_hides_no_missing_include():
     source = '''
