@@ -21,7 +21,7 @@ from harness.build.objects import Compiler, Object
 from harness.build.recipe import Unit
 from harness.build.split import Split
 from harness.build.syntax import Declaration, Source
-from harness.build.tokens import Edit, Unsupported, apply
+from harness.build.tokens import SOURCE_START, Edit, Unsupported, apply
 
 Job = Callable[[], list[Object]]
 
@@ -44,34 +44,44 @@ class Planner:
             raise Unsupported("it includes neither torch/extension.h nor torch/types.h, or has headers of its own")
         if any(not re.search(r'include\s*[<"]', directive.text) for directive in source.includes):
             raise Unsupported("a macro names a header")
+        self._original = unit.original or unit.text
         self._macros_before = self._check_order()
 
     def precompiled(self, *, light: bool) -> Job:
         """A C++ source with the precompiled header. If `light`, the binder replaces pybind11's headers."""
         words = self._source.words([*self._source.code, *self._source.conditions])
         text = apply(self._source.text, self._without(UMBRELLAS))
-        return self._host(f"#line 1\n{text}", words, "pch", light=light)
+        compile_ = self._host_compiler(words, "pch", light=light)
+        return partial(compile_, SOURCE_START + text, self._original)
 
     def split(self, *, light: bool, main: "Planner | None" = None) -> Job:
         """A .cu source in two halves. With `main`, the host half also holds that file's bindings."""
         split, source = self._split, self._source
         if any(is_torch_header(header) and header.endswith(".cuh") for header in source.includes.values()):
             raise Unsupported("it includes torch's device headers")
-        text = native("host.h") + split.host
+        prelude = native("host.h")
         if main:
             if _MODULE in split.host_words:
                 raise Unsupported("both sources define a module")
-            text = main._bindings_for(self) + text
+            prelude = main._bindings_for(self) + prelude
         conditions = source.words(source.conditions)
-        host = self._host(text, split.host_words | conditions, "split", light=light, binds=main is not None)
+        compile_host = self._host_compiler(split.host_words | conditions, "split", light=light, binds=main is not None)
         self._require_none(
             self._missing_names_used(self._index.device, split.device_words | conditions, split.device_declarations)
         )
 
+        def host() -> list[Object]:
+            try:
+                return compile_host(prelude + split.host, "")
+            except CompilerFailed as error:
+                if not self.is_user_error(error):
+                    raise
+            return compile_host(prelude + split.numbered_host, self._original)  # for the error at its true line
+
         def device(instances: list[str]) -> list[Object]:
             # Since CUDA 12.8 the function that launches a template kernel is private to its file by default.
             public = ["-static-global-template-stub=false"] if instances and toolchain.nvcc_release() >= (12, 8) else []
-            unit = replace(self._unit, text=split.device(instances), flags=(*self._unit.flags, *public))
+            unit = replace(self._unit, text=split.device(instances), flags=(*self._unit.flags, *public), original="")
             return [self._compiler.compile(unit, "split")]
 
         def job() -> list[Object]:
@@ -120,7 +130,10 @@ class Planner:
         with self._compiler.runner.paused():
             self._set_up.runner.in_parallel(*(partial(piece, self._flags) for piece in pieces))
 
-    def _host(self, text: str, words: set[str], method: str, *, light: bool, binds: bool = False) -> Job:
+    def _host_compiler(
+        self, words: set[str], method: str, *, light: bool, binds: bool = False
+    ) -> Callable[[str, str], list[Object]]:
+        """A function that compiles host code which uses `words`, given its text and its `Unit.original`."""
         source, flags = self._source, self._flags
         binds = light and (binds or (self._full and _MODULE in words))
         self._wait_for_set_up(binds=binds)
@@ -140,9 +153,13 @@ class Planner:
         command = [*flags.all, "-include", str(self._set_up.precompiled(flags)), "-x", "c++"]
         if self._unit.cuda:  # the folder that nvcc adds by itself
             command += ["-isystem", f"{toolchain.cuda_home()}/include/cccl"]
-        unit = Unit(self._unit.name, prelude + text, False, toolchain.cxx(), tuple(command), "")
         linked = [Object(self._set_up.binder(flags), method)] if binds else []
-        return lambda: [self._compiler.compile(unit, method, first_error=True), *linked]
+
+        def compile_(text: str, original: str) -> list[Object]:
+            unit = Unit(self._unit.name, prelude + text, False, toolchain.cxx(), tuple(command), "", original=original)
+            return [self._compiler.compile(unit, method, first_error=True), *linked]
+
+        return compile_
 
     def _bindings_for(self, cuda: "Planner") -> str:
         """This main.cpp, if it only declares and binds functions of the .cu source, in a form that can precede that.

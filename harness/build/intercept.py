@@ -116,7 +116,7 @@ def _build_and_load(
         recipe = _recipe(f"{recipe.name}_v{version}", request, sources, settings, inline)
 
     def failure(log: str) -> CompileError:
-        units = {unit.name: unit.text for unit in recipe.units} if inline else {}
+        units = {unit.name: unit.original or unit.text for unit in recipe.units} if inline else {}
         return CompileError(diagnostics.summarise(log, units, settings.source_map), log)
 
     with ExitStack() as held:

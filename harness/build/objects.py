@@ -1,5 +1,6 @@
 """Compiles one source to a cached object file, so that an edit recompiles only the sources that it changed."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from harness.build import cache
 from harness.build.commands import CompilerFailed, Runner
 from harness.build.recipe import Unit, portable, software
-from harness.build.tokens import with_origins
+from harness.build.tokens import SOURCE_START, with_origins
 
 _OBJECT, _LOG = "unit.o", "log"
 
@@ -32,11 +33,18 @@ class Compiler:
         if first_error:
             flags += ["-Xcudafe", "--error_limit=1"] if unit.cuda else ["-fmax-errors=1"]
         text = with_origins(unit.text, unit.origins) if unit.origins else unit.text
+        file = unit.name
+        if unit.original is not None:
+            # g++ quotes a line from the file that it cites, so the generated text must not have the user's file name.
+            file = f"harness_{unit.name}"
+            text = text.replace(SOURCE_START, f"#line 1 {json.dumps(unit.name, ensure_ascii=False)}\n", 1)
 
         def make(folder: Path) -> None:
-            (folder / unit.name).write_text(text, "utf-8", "surrogateescape")
+            (folder / file).write_text(text, "utf-8", "surrogateescape")
+            if unit.original:
+                (folder / unit.name).write_text(unit.original, "utf-8", "surrogateescape")
             try:
-                log = self.runner.run([*unit.compiler, *flags, "-c", unit.name, "-o", _OBJECT], folder)
+                log = self.runner.run([*unit.compiler, *flags, "-c", file, "-o", _OBJECT], folder)
                 if not (folder / _OBJECT).exists():
                     raise CompilerFailed(f"{log}\nerror: these flags produce no object file")
             except CompilerFailed as error:
@@ -46,7 +54,8 @@ class Compiler:
                 log = str(error)
             (folder / _LOG).write_text(log, "utf-8", "replace")
 
-        key = cache.key_of("object", unit.name, text, portable(flags), unit.local_headers, software(cuda=unit.cuda))
+        sources = (file, text, unit.original, unit.local_headers)
+        key = cache.key_of("object", sources, portable(flags), software(cuda=unit.cuda))
         folder = cache.obtain(key, make, self.held)
         if not (folder / _LOG).exists():
             cache.discard(key)

@@ -33,6 +33,7 @@ class Unit:
     flags: tuple[str, ...]
     local_headers: str  # a digest of the user's own headers that it includes; empty if none
     origins: tuple[tuple[str, int], ...] = ()  # for line info: the file and line that each line came from
+    original: str | None = None  # if `text` is generated: the user's text, for the compiler to quote, or "" for none
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Recipe:
     def key(self) -> str:
         """Contains no path, so that it is the same in every checkout and on every node with the same software."""
         units = [
-            (unit.name, unit.text, unit.cuda, portable(unit.flags), unit.local_headers, unit.origins)
+            (unit.name, unit.text, unit.cuda, portable(unit.flags), unit.local_headers, unit.origins, unit.original)
             for unit in self.units
         ]
         link = (portable(self.link_flags), [_digest(file) for file in _linked_files(self.link_flags)])

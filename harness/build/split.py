@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from harness.build.diagnostics import LOCAL_NAMESPACE
 from harness.build.includes import DEVICE_PRELUDE, UMBRELLAS, including, is_device_header, is_torch_header
 from harness.build.syntax import Declaration, Source, template_opening
-from harness.build.tokens import Edit, Token, Unsupported, apply, closing, lex
+from harness.build.tokens import SOURCE_START, Edit, Token, Unsupported, apply, closing, lex
 
 _DEVICE_SPACES = {"__device__", "__constant__", "__shared__", "__managed__"}
 _ANY_DEVICE = {*_DEVICE_SPACES, "__global__"}
@@ -19,6 +19,7 @@ _BUILT_INS = {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize"}
 _DEVICE_NAMESPACES = ("nvcuda", "wmma", "cooperative_groups", "cub")
 _TORCH_WORD = re.compile(r"(?:torch|at|c10|py|pybind11)::(?!$|Half$|BFloat16$).*|namespace (?:torch|at|c10)")
 _NVCC_ONLY_WORD = re.compile(r"__CUDACC\w*|__NVCC\w*|thrust|__COUNTER__")
+_LINE_NUMBER_WORD = re.compile(r"__LINE__|assert|source_location", re.IGNORECASE)
 _SHARED_WORDS = {"const", "constexpr", "typedef", "using", "struct", "class", "union", "enum", "namespace"}
 _TORCH_HALVES = ("c10/util/Half.h", "c10/util/BFloat16.h", "c10/util/BFloat16-math.h")
 
@@ -50,7 +51,11 @@ class Split:
             raise Unsupported("device code uses torch's types")
         if any(map(_NVCC_ONLY_WORD.fullmatch, self.host_words | source.words(source.conditions))):
             raise Unsupported("host code depends on being compiled by nvcc")
-        self.host = self._host_text()
+        edits, prelude = self._host_edits(), _including(_half_headers(self.host_words))
+        self.numbered_host = prelude + apply(source.text, edits)  # every line is at its number in the source
+        # Without the removed lines, editing a kernel leaves this half as it was, and so in the cache.
+        uses_line_numbers = any(map(_LINE_NUMBER_WORD.search, self.host_words))
+        self.host = self.numbered_host if uses_line_numbers else prelude + apply(source.text, edits, keep_lines=False)
 
     def defines_for_linking(self, name: str) -> bool:
         """Whether `name` is an ordinary global host function, which another file could call."""
@@ -136,7 +141,7 @@ class Split:
                 if member.function and "__device__" in specifiers and "__host__" not in specifiers and not special:
                     yield member.tokens
 
-    def _host_text(self) -> str:
+    def _host_edits(self) -> list[Edit]:
         source = self._source
         edits = [*self._linkage_edits()]
         for item, kind in self._kinds.items():
@@ -164,9 +169,7 @@ class Split:
                 edits.append(Edit(directive.start, directive.end, ""))
             elif _texts(parts_of_line[:1]) == ["define"] and parts_of_line[1].text in self.host_words:
                 edits += self._launch_edits(parts_of_line[2:])
-        # Drop the removed lines unless the code uses line numbers, so that editing a kernel keeps this half cached.
-        quoted = any(re.search(r"__LINE__|assert|source_location", word, re.IGNORECASE) for word in self.host_words)
-        return _including(_half_headers(self.host_words)) + apply(source.text, edits, keep_lines=quoted)
+        return edits
 
     def _linkage_edits(self) -> Iterator[Edit]:
         """Let the host half link to kernels that were private to the file."""
@@ -294,7 +297,7 @@ def _half_headers(words: set[str]) -> list[str]:
 
 
 def _including(headers: Iterable[str]) -> str:
-    return including(headers) + "#line 1\n"
+    return including(headers) + SOURCE_START
 
 
 def _texts(tokens: Iterable[Token]) -> list[str]:

@@ -17,6 +17,7 @@ _CODE = rf"""
 _DIRECTIVE = rf"(?P<directive>^[ \t]*\#(?:{_COMMENT}|{_STRING}|\\\n|[^\n])*)"
 _IN_FILE = re.compile(f"{_DIRECTIVE}|{_CODE}", re.VERBOSE | re.DOTALL | re.MULTILINE)
 _IN_DIRECTIVE = re.compile(_CODE, re.VERBOSE | re.DOTALL)
+SOURCE_START = "#line 1\n"  # in a generated text, where the harness's lines end and the user's begin
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -77,8 +78,8 @@ def apply(text: str, edits: Iterable[Edit], *, keep_lines: bool = True) -> str:
 
 
 def with_origins(text: str, origins: Sequence[tuple[str, int]]) -> str:
-    """Add `#line` directives, so that line N (counted from a `#line 1`, if any) is reported as `origins[N - 1]`."""
-    prelude, restart, rest = text.partition("#line 1\n")
+    """Add `#line` directives, so that line N (counted from SOURCE_START, if any) is reported as `origins[N - 1]`."""
+    prelude, restart, rest = text.partition(SOURCE_START)
     if restart:
         return prelude + with_origins(rest, origins)
     inside = {

@@ -248,6 +248,11 @@ def behaviour(module):
     return seen
 
 
+def test_an_error_behind_the_precompiled_header_quotes_the_users_line():
+    source = "code = 'int first;\\nint f() { return nowhere; }'\nload_inline('quoted', code, functions='f')"
+    assert re.findall(r"^ +\d+ \| +(.*)", run(source).error.log, re.MULTILINE) == ["int f() { return nowhere; }"]
+
+
 def test_light_bindings_behave_as_pybind11_does(commands):
     names = {name: f"About {name}." for name, *_ in CALLS}
     light = run(f"ext = load_inline('light', {FUNCTIONS!r}, functions={names!r})")
@@ -481,6 +486,37 @@ ext = load_inline("faulty", "void launch(torch::Tensor x);", cuda, functions="la
     error = run(source).error
     assert error.summary.startswith(f"mine.py:{line_of(source, '// here') + (not kernel)}: error: ")
     assert ("stock" in methods) == by_stock
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        "C10_CUDA_KERNEL_LAUNCH_CHECK();",
+        "fill<<<1, nowhere>>>(x.data_ptr<float>());",
+    ],
+)
+def test_an_error_in_split_host_code_is_cited_and_quoted_as_the_user_wrote_it(wrong):
+    source = f'''
+cuda = """
+__global__ void fill(float* y) {{
+    int i = threadIdx.x;
+
+    y[i] = 1;
+    y[i + 1] = 2;
+}}
+void launch(torch::Tensor x) {{
+    int n = x.numel();
+    {wrong}
+    n += 1;
+}}
+"""
+ext = load_inline("late_error", "void launch(torch::Tensor x);", cuda, functions="launch")
+'''
+    error = run(source).error
+    assert error.summary.startswith(f"mine.py:{line_of(source, wrong)}: error: ")
+    assert "torch.h -x c++" in error.log  # from the split route, and not from the stock command
+    assert re.findall(r"^ +\d+ \| +(.*)", error.log, re.MULTILINE) == [wrong]
 
 
 @needs_nvcc
