@@ -31,6 +31,7 @@ _CACHES = {
     "NUMBA_CACHE_DIR": "numba",
     "TILELANG_CACHE_DIR": "tilelang",
     "CUTE_DSL_CACHE_DIR": "cute",
+    "CUDA_TILE_CACHE_DIR": "cutile",
     "FLASHINFER_WORKSPACE_BASE": "",
 }
 
