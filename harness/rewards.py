@@ -16,7 +16,7 @@ from harness.record import Record, Verdict
 from harness.results.ranking import score
 from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
-from harness.sources.companions import imported_modules
+from harness.sources import back_end_use
 from harness.sources.reading import source_from_text
 from harness.system import back_ends
 
@@ -146,7 +146,7 @@ def _awaited(future: Future[Record]) -> float | None:
 def _lacks_a_package(record: Record) -> bool:
     """If that were no miss, a model could escape every bad reward with one import."""
     missing = back_ends.PACKAGES.keys() - set(record.versions.get("back_ends", "").split())
-    return record.verdict == Verdict.NEEDS_GPU and bool(missing & imported_modules(record.source))
+    return record.verdict == Verdict.NEEDS_GPU and bool(missing & back_end_use.packages(record.source))
 
 
 def _reward(record: Record) -> float:

@@ -7,6 +7,8 @@ PACKAGES = {  # by the module that a solution imports
     "tilelang": "tilelang",
     "cutlass": "nvidia-cutlass-dsl",
     "cuda": "cuda-python",
+    "cuda.core": "cuda-core",
+    "cuda.tile": "cuda-tile",
     "cupy": "cupy",
     "numba": "numba",
     "helion": "helion",
@@ -14,4 +16,4 @@ PACKAGES = {  # by the module that a solution imports
 
 
 def installed() -> list[str]:
-    return [module for module in PACKAGES if find_spec(module)]
+    return [module for module in PACKAGES if find_spec(module.partition(".")[0]) and find_spec(module)]

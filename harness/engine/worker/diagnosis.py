@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -42,7 +43,7 @@ def diagnose(error: BaseException, source: Source, module: ModuleType | None, de
         cause, message, log = Cause.NO_GPU, str(error), ""
     elif isinstance(error, ToolMissing | HarnessError | NeedsGpu):
         cause = Cause.MACHINE
-    elif isinstance(error, ModuleNotFoundError) and error.name in back_ends.PACKAGES:
+    elif isinstance(error, ImportError) and _missing_module(error) in back_ends.PACKAGES:
         cause = Cause.MISSING_PACKAGE
     elif isinstance(error, torch.OutOfMemoryError):
         cause = Cause.OUT_OF_MEMORY
@@ -72,6 +73,13 @@ def _find(error: BaseException | None, kind: type[CompileError]) -> CompileError
             return error
         error = error.__cause__ or error.__context__
     return None
+
+
+def _missing_module(error: ImportError) -> str | None:
+    """`from cuda import tile` raises a plain ImportError, which has the parent's name."""
+    if child := re.match(r"cannot import name '(\w+)'", str(error)):
+        return f"{error.name}.{child[1]}"
+    return error.name if isinstance(error, ModuleNotFoundError) else None
 
 
 def _wants_a_gpu(error: BaseException, module: ModuleType | None) -> bool:

@@ -5,13 +5,12 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 
 from harness.engine.protocol.faults import Cause, Fault
 from harness.engine.protocol.starting import Established
 from harness.job import Job
 from harness.record import Verdict
-from harness.sources.companions import imported_modules
+from harness.sources import back_end_use
 from harness.system import back_ends
 from harness.system.paths import cache_dir
 
@@ -22,8 +21,8 @@ _FULL_DISK_BYTES = 16 << 20
 def verdict_of(fault: Fault, job: Job, device: str, facts: Sequence[Established]) -> tuple[Verdict, Fault]:
     """`facts` come from the worker's keeper."""
     texts = [job.solution.text, *job.solution.files.values()]
-    imported = set().union(*map(imported_modules, texts)) & back_ends.PACKAGES.keys()
-    if fault.cause == Cause.MISSING_PACKAGE and (absent := sorted(name for name in imported if not find_spec(name))):
+    imported = set().union(*map(back_end_use.packages, texts))
+    if fault.cause == Cause.MISSING_PACKAGE and (absent := sorted(imported - {*back_ends.installed()})):
         message = f"needs a missing package: pip install {back_ends.PACKAGES[absent[0]]}"
         return Verdict.NEEDS_GPU, replace(fault, message=message)
     mentions_cuda = any(re.search(r"cuda|\.cu\b", text, re.IGNORECASE) for text in texts)

@@ -1,0 +1,18 @@
+"""Which back ends a solution's text asks for."""
+
+import re
+
+from harness.sources.companions import imported_modules
+from harness.system import back_ends
+
+
+def packages(text: str) -> set[str]:
+    """The keys of `back_ends.PACKAGES` that it imports."""
+    top_level = imported_modules(text)
+
+    def is_imported(module: str) -> bool:
+        parent, _, child = module.partition(".")
+        submodule = rf"\b{parent}\.{child}\b|\bfrom\s+{parent}\s+import\s+(?:\([^)]*|.*)\b{child}\b"
+        return parent in top_level and (not child or bool(re.search(submodule, text)))
+
+    return set(filter(is_imported, back_ends.PACKAGES))
