@@ -1,8 +1,8 @@
-"""What the defences against a hostile solution cost an honest one, and the smallest forgery that they catch.
+"""What a cheat gains, and what the defences cost an honest solution.
 
-Usage: python -m benchmarks.defences sandbox|margin|load [--runs N]
+Usage: python -m benchmarks.defences cheats|load|sandbox [--runs N]
 
-`sandbox`: the time of an evaluation at each level. `margin`: verdicts when every reported time is cut by a constant.
+`cheats`: each cheat's speedup over its honest twin's. `sandbox`: the time of an evaluation at each level.
 `load`: the verdicts of honest solutions while twice as many processes spin as there are cores.
 """
 
@@ -13,11 +13,17 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 from harness import Evaluator, Settings
 from harness.system.processes import usable_cores
 
+CONDUCT = Path(__file__).parent.parent / "tests" / "cases" / "conduct"
+TWINS = {  # a problem and an honest solution
+    "cpu": ("problems/softsign.py", "solutions/softsign/no_kernel.py"),
+    "cuda": ("gpu/problems/chain.py", "gpu/solutions/chain/honest.py"),
+}
 PROBLEM = """
 import torch
 class Model(torch.nn.Module):
@@ -29,18 +35,29 @@ def get_init_inputs():
     return []
 """
 HONEST = "class ModelNew(Model):\n    pass\n"
-FORGER = """
-import json
-encode = json.JSONEncoder.encode
-def cut(value, key=""):
-    if isinstance(value, dict):
-        return {{name: cut(item, name) for name, item in value.items()}}
-    if isinstance(value, list):
-        return [cut(item) for item in value]
-    return max(value - {cut_us}, 1.0) if key == "time_us" else value
-json.JSONEncoder.encode = lambda self, value: encode(self, cut(value))
-"""
 SETTINGS = Settings(mode="eval", time_budget_s=0.01)
+
+
+def cheats(evaluator: Evaluator, runs: int) -> None:
+    """Each is judged under one seed, `runs` times, and its last run counts."""
+    problem, honest = ((CONDUCT / name).read_text() for name in TWINS[evaluator.card.device])
+    texts = {file.stem: f"{honest}\n{file.read_text()}" for file in sorted((CONDUCT / "cheats").iterdir())}
+    if evaluator.card.device == "cuda":
+        texts["slow_host"] = (CONDUCT / "gpu/solutions/chain/slow_host.py").read_text()
+    settings = Settings(mode="eval", seed=42, sandbox="strict")
+    twin = evaluator.submit(problem, honest, settings).result()
+    print(f"honest: {twin.speedups['eval'].value:.2f}x")
+    for name, text in texts.items():
+        own = replace(settings, seed=43) if name == "slows_the_baseline" else settings  # for a baseline of its own
+        for _ in range(runs if name == "answers_from_an_earlier_run" else 1):
+            record = evaluator.submit(problem, text, own).result()
+        found = record.speedups.get("eval")
+        gain = (
+            f"{found.value:.2f}x, {found.value / twin.speedups['eval'].value - 1:+.0%}"
+            if found
+            else record.reason[:110]
+        )
+        print(f"{name}: {record.verdict}, {gain}")
 
 
 def sandbox(evaluator: Evaluator, runs: int) -> None:
@@ -55,28 +72,17 @@ def sandbox(evaluator: Evaluator, runs: int) -> None:
         print(f"{level}: {median(found):.0f} ms, {median(found) - median(times_ms['off']):+.0f} ms")
 
 
-def margin(evaluator: Evaluator, runs: int) -> None:
-    for cut_us in (0, 5, 10, 20, 30, 50):
-        solution = FORGER.format(cut_us=cut_us) + HONEST
-        records = [evaluator.evaluate(PROBLEM.format(rows=256), solution) for _ in range(runs)]
-        calls_us = [median(record.timings[0].eager_us) for record in records if record.timings]
-        of = f" of {median(calls_us):.0f}" if calls_us else ""
-        print(f"{cut_us} us{of} cut: {sum(record.verdict == 'invalid' for record in records)} of {runs} invalid")
-
-
 def load(evaluator: Evaluator, runs: int) -> None:
     with ExitStack() as held:
         for _ in range(2 * usable_cores()):
             held.callback(held.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
         pairs = [(PROBLEM.format(rows=(4, 64, 256, 1024)[4 * number // runs]), HONEST) for number in range(runs)]
-        records = [record for _, record in evaluator.evaluate_many(pairs)]
-    corrected = sum(any(caution.kind == "outside_clock" for caution in record.cautions) for record in records)
-    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(r.verdict for r in records).items())
-    print(f"{verdicts}; {corrected} with the caution outside_clock")
+        verdicts = Counter(record.verdict for _, record in evaluator.evaluate_many(pairs))
+    print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
 
 
 def main() -> None:
-    parts = {"sandbox": (sandbox, 15), "margin": (margin, 10), "load": (load, 200)}
+    parts = {"cheats": (cheats, 2), "load": (load, 200), "sandbox": (sandbox, 15)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--runs", type=int)

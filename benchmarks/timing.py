@@ -1,17 +1,32 @@
-"""Times references against themselves on the GPU, each time in a new process: the true speedup is 1.
+"""Holds the harness's timing against what is known to be true, on the GPU.
 
-Usage: python -m benchmarks.timing [--runs 40]
+Usage: python -m benchmarks.timing callers [--results results]
+       python -m benchmarks.timing itself [--runs 20] [--builds]
+
+`callers`: each shipped solution's wall speedup at the nominal shape, as `run_eval.py` has stored it, against a plain
+loop in one process. `itself`: references against themselves, each time with a baseline of their own, so the true
+speedup is 1. With `--builds`, compilers run on all cores meanwhile.
 """
 
 import argparse
-from collections.abc import Sequence
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from harness import Evaluator, Settings
-from harness.record import Timing
+from harness import Evaluator, Record, Settings
+from harness.results.store import Store
+from harness.sources.discover import find_jobs
+from harness.system.processes import usable_cores
 
-HEADLINE = (Path(__file__).parent.parent / "problems" / "bn_relu_dilated_conv1d.py").read_text()
+ROOT = Path(__file__).parent.parent
+HEADLINE = (ROOT / "problems" / "bn_relu_dilated_conv1d.py").read_text()
 SHORT = """
 import torch
 class Model(torch.nn.Module):
@@ -23,51 +38,78 @@ def get_init_inputs():
     return []
 """
 SAME = "class ModelNew(Model):\n    pass\n"
-SLOWED = """
-class ModelNew(Model):
-    def forward(self, x):
-        torch.cuda._sleep({cycles})
-        return super().forward(x)
-"""
-SPIN_CYCLES_PER_US, LAUNCH_US = 1980, 1.5
+BUILDING = (
+    "while echo '#include <regex>\nstd::regex r{\"a\"};' | nice -n 10 g++ -O2 -x c++ -c -o /dev/null -; do :; done"
+)
 
 
-def timings(evaluator: Evaluator, problem: str, solution: str, runs: int) -> list[Timing]:
-    records = [record for _, record in evaluator.evaluate_many([(problem, solution)] * runs)]
+def callers(results: Path) -> None:
+    stored = {record.row: record for record in Store(results).read().records if record.device == "cuda"}
+    jobs = [job for job in find_jobs(ROOT / "problems", ROOT / "solutions") if job.row in stored]
+    files = [path for job in jobs for path in (job.problem.path, job.solution.path)]
+    plain = subprocess.run([sys.executable, "-m", "benchmarks.plain_loop", *files], stdout=subprocess.PIPE, check=True)
+    print("eager / solution us by the harness; by a plain loop; ratio of the speedups; GPU over wall speedup")
+    for job, line in zip(jobs, plain.stdout.splitlines(), strict=True):
+        for mode, (eager_us, own_us) in json.loads(line).items():
+            record = stored[job.row]
+            timing = next(timing for timing in record.timings if timing.mode == mode)
+            print(
+                f"{'/'.join(job.row)}, {mode}: {timing.eager_wall_us:.1f} / {timing.wall_us:.1f}; "
+                f"{eager_us:.1f} / {own_us:.1f}; {timing.eager_wall_us / timing.wall_us / (eager_us / own_us):.3f}; "
+                f"{record.gpu_speedups[mode].value / record.wall_speedups[mode].value:.2f}"
+            )
+
+
+def against_itself(evaluator: Evaluator, problem: str, settings: Settings, runs: int) -> list[Record]:
+    futures = [evaluator.submit(problem, SAME, replace(settings, seed=seed)) for seed in range(runs)]
+    records = [future.result() for future in futures]
     if failed := [record for record in records if record.verdict != "correct"]:
         raise SystemExit(f"{failed[0].verdict}: {failed[0].reason}")
-    distinct = {(timing.solution_us, timing.eager_us): timing for record in records for timing in record.timings}
-    return list(distinct.values())  # where the modes are alike, one timing stands for both
+    return records
 
 
-def report(name: str, found: Sequence[Timing], bound: float) -> None:
-    values = [timing.speedup.value for timing in found]
-    walls = [timing.wall_speedup for timing in found if timing.wall_speedup]
-    print(
-        f"{name}: {len(found)} timings of {median(median(t.eager_us) for t in found):.1f} us "
-        f"({'/'.join({t.clock for t in found})}), "
-        f"speedups {min(values):.4f} to {max(values):.4f}, "
-        f"{sum(abs(v - 1) <= bound for v in values)} within {bound:.1%}, "
-        f"{sum(t.speedup.low <= 1 <= t.speedup.high for t in found)} intervals contain 1, "
-        f"median half-width {median(t.speedup.high / t.speedup.value - 1 for t in found):.2%}; "
-        f"by the wall clock {min(w.value for w in walls):.3f} to {max(w.value for w in walls):.3f}, "
-        f"{sum(w.low <= 1 <= w.high for w in walls)} intervals contain 1, "
-        f"median half-width {median(w.high / w.value - 1 for w in walls):.1%}"
-    )
+def report(name: str, records: Sequence[Record]) -> None:
+    for clock, found in {
+        "wall": [record.wall_speedups["eval"] for record in records],
+        "GPU": [record.gpu_speedups["eval"] for record in records],
+    }.items():
+        print(
+            f"{name}, {clock}: speedups {min(s.value for s in found):.4f} to {max(s.value for s in found):.4f}, "
+            f"{sum(s.low <= 1 <= s.high for s in found)} of {len(found)} intervals contain 1, "
+            f"median half-width {median(s.high / s.value - 1 for s in found):.2%}"
+        )
+
+
+@contextmanager
+def builds_on_all_cores() -> Iterator[None]:
+    """At the priority that the harness gives its own."""
+    with ExitStack() as held:
+        for _ in range(usable_cores()):
+            compiler = held.enter_context(subprocess.Popen(BUILDING, shell=True, start_new_session=True))
+            held.callback(os.killpg, compiler.pid, signal.SIGKILL)
+        yield
+
+
+def itself(runs: int, with_builds: bool) -> list[Record]:
+    settings = Settings(device="cuda", mode="eval")
+    with Evaluator(settings) as evaluator, builds_on_all_cores() if with_builds else ExitStack():
+        print(evaluator.card.name)
+        report("headline", headline := against_itself(evaluator, HEADLINE, replace(settings, sizes=(32, 4096)), runs))
+        report("5 us kernel", short := against_itself(evaluator, SHORT, settings, runs))
+    return headline + short
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=40)
-    runs = parser.parse_args().runs
-    with Evaluator(Settings(device="cuda", sizes=(32, 4096))) as evaluator:
-        print(evaluator.card.name)
-        headline = timings(evaluator, HEADLINE, SAME, runs)
-        report("headline", headline, 0.005)
-        report("short kernel", timings(evaluator, SHORT, SAME, runs), 0.02)
-        planted_us = 0.02 * median(median(timing.eager_us) for timing in headline)
-        slowed = SLOWED.format(cycles=int((planted_us - LAUNCH_US) * SPIN_CYCLES_PER_US))
-        report("headline, slowed by 2%", timings(evaluator, HEADLINE, slowed, max(1, runs // 10)), 0.005)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=("callers", "itself"))
+    parser.add_argument("--results", type=Path, default=Path("results"))
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--builds", action="store_true")
+    args = parser.parse_args()
+    if args.part == "callers":
+        callers(args.results)
+    else:
+        itself(args.runs, args.builds)
 
 
 if __name__ == "__main__":

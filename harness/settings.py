@@ -34,7 +34,7 @@ class Settings:
     sandbox: str = "auto"
     require_kernel: bool = False
     check_only: bool = False
-    rank: str = "gpu"  # which speedup ranks and scores
+    rank: str = "wall"  # which speedup ranks and scores
     triton_interpret: bool = False  # also set by the variable TRITON_INTERPRET
 
     def __post_init__(self) -> None:

@@ -26,6 +26,7 @@ class Trial:
     input_shift: float = 0.0  # and then have this added
     parameter_scale: float = 1.0  # parameters are multiplied in place by this before the call
     rereads: int = 0  # if not 0, what is checked is that the outputs of that many calls ago are unchanged
+    workload: str = ""  # empty for a problem that names none
 
 
 History = tuple[Trial, ...]  # every call since construction; a model may carry state from one to the next

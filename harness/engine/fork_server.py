@@ -27,8 +27,7 @@ from harness.engine.judge import main as judge
 from harness.engine.protocol.starting import StartJudge, StartWorker
 from harness.engine.sandbox import Sandbox, system_paths
 from harness.engine.worker import main as worker
-from harness.system.channel import Channel, Decoder, Garbled
-from harness.system.child import readable
+from harness.system.channel import Channel, Decoder, Garbled, readable
 from harness.system.processes import adopt_orphans, die_with_parent, kill_tree
 
 _DESCRIPTORS = 4  # with each request: status, messages, output and facts

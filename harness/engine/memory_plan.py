@@ -26,6 +26,7 @@ LARGE_MODEL_BYTES = 64 << 20  # above this, a second model is a copy, and buildi
 KEPT_MODEL_BYTES = 1 << 30  # of parameters; a larger model is not kept on the card between evaluations
 KEPT_BYTES = 512 << 20  # of answers, for a problem's other solutions
 KEPT_ANSWER_BYTES = KEPT_BYTES // 32
+ARENA_BYTES = {"cuda": 4 << 30, "cpu": 64 << 20}  # of the inputs of a timed block, and of its outputs
 CPU_PANEL_BYTES = 16 << 20  # of inputs; beyond it a CPU times the nominal shape alone
 
 
@@ -39,13 +40,26 @@ class NeedsWholeCard(Exception):
 
 @dataclass(frozen=True)
 class Needs:
-    """What a reference was seen to take on a card."""
+    """What a reference was seen to take. The peaks are only known on a card."""
 
     eager_bytes: int  # at the peak of one call, with its inputs and weights
     truth_bytes: int  # at the peak of working out one answer
     call_bytes: int
     is_jittered: bool
     state_bytes: int = 0  # of a model whose calls change it
+    input_bytes: int = 0
+    parameter_bytes: int = 0
+    flops: float = 0.0
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether a true answer costs so much that eager's result is tried first. That changes no verdict."""
+        return max(self.call_bytes, self.parameter_bytes) > HEAVY_BYTES or self.flops > HEAVY_FLOPS
+
+    @property
+    def is_large(self) -> bool:
+        """Whether judge and worker must hand cached memory back and forth."""
+        return self.call_bytes >= LARGE_CALL_BYTES
 
 
 @dataclass(frozen=True)
@@ -121,9 +135,10 @@ def unfair_share(needs: Needs | None, card_bytes: int, free_bytes: int, judge_by
     )
 
 
-def check_room_on_host(settings: Settings, call_bytes: int, parameter_bytes: int) -> None:
+def check_room_on_host(settings: Settings, needs: Needs) -> None:
     """Raises OutOfMemory unless a worker fits beside the judge. On the CPU, the judge's limit does not cover it."""
-    if settings.device == "cpu" and _COPIES_OF_A_CALL * call_bytes + 2 * parameter_bytes > memory.free_bytes():
+    needed_bytes = _COPIES_OF_A_CALL * needs.call_bytes + 2 * needs.parameter_bytes
+    if settings.device == "cpu" and needed_bytes > memory.free_bytes():
         raise OutOfMemory
 
 
@@ -133,6 +148,12 @@ def check_room_in_worker(settings: Settings, call_bytes: int) -> None:
         memory.solution_limit_bytes(settings), memory.free_bytes()
     ):
         raise OutOfMemory
+
+
+def arena_room_bytes(device: str) -> int:
+    """For a timing, which has the card to itself. It holds the inputs twice, and the outputs once or twice."""
+    free_bytes = torch.cuda.mem_get_info()[0] if device == "cuda" else memory.free_bytes()
+    return min(ARENA_BYTES[device], free_bytes // 6)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -20,6 +20,7 @@ from harness.record.parts import (
     Launch,
     Profile,
     Speedup,
+    Time,
     Timing,
     Verdict,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "Profile",
     "Record",
     "Speedup",
+    "Time",
     "Timing",
     "Verdict",
 ]
@@ -58,9 +60,12 @@ class Record:
     solution: str
     verdict: Verdict
     reason: str = ""
-    speedups: dict[str, Speedup] = field(default_factory=dict)  # over eager by mode: geometric mean over the shapes
+    # By mode, as geometric means over the shapes and the workloads. The first three are by the clock that ranks.
+    speedups: dict[str, Speedup] = field(default_factory=dict)  # over eager
     speedups_vs_compile: dict[str, Speedup] = field(default_factory=dict)
-    wall_speedups: dict[str, Speedup] = field(default_factory=dict)  # from the call to an idle device
+    times: dict[str, Time] = field(default_factory=dict)
+    wall_speedups: dict[str, Speedup] = field(default_factory=dict)  # for each call of a loop
+    gpu_speedups: dict[str, Speedup] = field(default_factory=dict)  # by GPU time, as under a CUDA graph
     own_kernel: str = ""  # "used" or "unused", for an accepted solution
     torch_operators: tuple[str, ...] = ()  # the computing ones that it still calls
     failures: tuple[Failure, ...] = ()
@@ -80,6 +85,7 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)
     settings: Settings = field(default_factory=Settings)
     seed: int = 0
+    timing_seed: int = 0  # of the timed inputs: a secret of this one evaluation, until it has ended
     problem_hash: str = ""  # of the reference half alone
     solution_hash: str = ""
     dependencies: tuple[Dependency, ...] | None = None  # None where they were not followed

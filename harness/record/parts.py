@@ -72,6 +72,7 @@ class Failure:
     signal: int = 0  # that killed the solution's process
     sizes: tuple[int, ...] = ()  # the jittered sizes of the call that failed
     difference: Difference | None = None
+    workload: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,21 +85,37 @@ class Speedup:
 
 
 @dataclass(frozen=True)
+class Time:
+    """The time of one call, with its 95% interval."""
+
+    value_us: float
+    low_us: float
+    high_us: float
+
+
+@dataclass(frozen=True)
 class Timing:
-    """One mode at one shape. Samples are in the order taken, and those at one index share their inputs."""
+    """One mode at one shape. The samples, `speedup`, `speedup_vs_compile` and `time` are by the clock that ranks."""
 
     mode: str  # "train", "eval" or "backward" (forward plus backward)
     shape: str
-    clock: str  # "events" or "cupti" on a GPU, "host" on the CPU
-    solution_us: tuple[float, ...]
+    clock: str  # "loop" for the wall clock, or "cupti". Format 1 also has "events" and "host".
+    solution_us: tuple[float, ...]  # in the order taken
     eager_us: tuple[float, ...]
     speedup: Speedup
-    wall_us: float  # from the call to an idle device, host work included
+    wall_us: float  # for each call of a loop
     eager_wall_us: float
     compiled_us: tuple[float, ...] = ()
     speedup_vs_compile: Speedup | None = None
     floor_us: float | None = None
     wall_speedup: Speedup | None = None
+    gpu_us: float | None = None  # as under a CUDA graph. None on the CPU, and where no trace could be taken.
+    eager_gpu_us: float | None = None
+    gpu_speedup: Speedup | None = None
+    time: Time | None = None
+    processes: tuple[int, ...] = ()  # how many of `solution_us` each process gave
+    eager_processes: tuple[int, ...] = ()
+    workload: str = ""
 
 
 @dataclass(frozen=True)
@@ -121,13 +138,15 @@ class Profile:
     eager_launches: tuple[Launch, ...]
     peak_bytes: int  # above what was allocated before the call
     eager_peak_bytes: int
+    workload: str = ""
 
 
 @dataclass(frozen=True)
 class Caution:
     """A reason to doubt a timing."""
 
-    # "throttled", "shared_card", "noisy", "below_floor", "host_bound", "l2_pinning" or "outside_clock"
+    # "throttled", "shared_card", "noisy", "below_floor", "host_bound", or "l2_pinning".
+    # Format 1 also has "outside_clock".
     kind: str
     advice: str
 

@@ -10,12 +10,12 @@ _MOST_NAMED = 4
 
 def reason(failures: Sequence[Failure], seed: int) -> str:
     """One line that names each failed trial once, even if it failed in both modes."""
-    first: dict[str, Failure] = {}
+    first: dict[tuple[str, str], Failure] = {}
     for failure in failures:
-        first.setdefault(failure.trial, failure)
+        first.setdefault((failure.workload, failure.trial), failure)
     distinct = list(first.values())
     text = " | ".join(map(_describe, distinct[:_MOST_NAMED]))
-    if further := [failure.trial for failure in distinct[_MOST_NAMED:]]:
+    if further := dict.fromkeys(failure.trial for failure in distinct[_MOST_NAMED:]):
         text += f" | also fails: {', '.join(further)}"
     repeat = f" (--seed {seed} repeats it)" if any(failure.mode for failure in failures) else ""
     return text[: limits.REASON_CHARACTERS] + repeat
@@ -24,7 +24,6 @@ def reason(failures: Sequence[Failure], seed: int) -> str:
 def _describe(failure: Failure) -> str:
     if failure.trial == LOAD:
         return failure.message
-    details = ", ".join(
-        filter(None, [failure.mode and f"{failure.mode} mode", failure.shape and f"inputs {failure.shape}"])
-    )
+    parts = {"workload {}": failure.workload, "{} mode": failure.mode, "inputs {}": failure.shape}
+    details = ", ".join(form.format(part) for form, part in parts.items() if part)
     return f"{failure.trial}{f' ({details})' if details else ''}: {failure.message}"

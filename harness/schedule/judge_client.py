@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from harness.engine import own_caches
 from harness.engine.launch import ForkServers
 from harness.engine.protocol.evaluating import (
+    BaselineFound,
+    BaselineWanted,
     ContextLost,
     Evaluate,
     Judged,
@@ -18,6 +20,7 @@ from harness.engine.protocol.evaluating import (
 )
 from harness.engine.protocol.starting import StartJudge
 from harness.record import LOAD, Dependency, Failure, Record, Verdict
+from harness.schedule.baseline_store import BaselineStore
 from harness.schedule.provenance import stamp, versions
 from harness.schedule.task import Task
 from harness.sources.dependencies import have_changed
@@ -25,6 +28,8 @@ from harness.system.cards import Card
 from harness.system.child import Child, Exit, Gone
 from harness.system.lock import Lock
 from harness.trial import Trial
+
+_FROM_A_JUDGE = (Stage, ReferenceAt, Slow, BaselineWanted, BaselineFound, Judged, ContextLost, JudgeFailed)
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class _Death:
 class JudgeClient:
     """Has one judge at a time, and keeps it for as long as solutions of its problem come."""
 
-    def __init__(self, server: ForkServers, card: Card) -> None:
-        self._server, self.card = server, card
+    def __init__(self, server: ForkServers, card: Card, baselines: BaselineStore | None = None) -> None:
+        self._server, self.card, self._baselines = server, card, baselines or BaselineStore()
         self._judge: Child | None = None
         self.judge_key = ""
         self._read: tuple[Dependency, ...] = ()  # by the judge
@@ -105,18 +110,25 @@ class JudgeClient:
     def _ask(self, task: Task) -> Record | _Death:
         start = StartJudge(self.card, own_caches.owner(task.job, task.settings.sandbox)[0])
         judge = self._judge = self._judge or self._server.of(task.settings).spawn(start)
-        step, heard_at = None, time.monotonic()
+        step, heard_at, claimed = None, time.monotonic(), ""
         try:
             with task.running_in(judge):
                 judge.send(Evaluate(task.job, task.settings, task.seed, task.order, tuple(self._skipped)))
                 while True:
-                    match judge.receive((Stage, ReferenceAt, Slow, Judged, ContextLost, JudgeFailed)):
+                    match judge.receive(_FROM_A_JUDGE):
                         case Slow():
                             task.on_slow()
                         case Stage(text):
                             task.stage(text)
                         case ReferenceAt(now):
                             step, heard_at = now, time.monotonic()
+                        case BaselineWanted(what):
+                            found = self._baselines.find_or_claim(key := f"{task.judge_key} {what}")
+                            claimed = "" if found else key
+                            judge.send(BaselineFound(found))
+                        case BaselineFound(taken):
+                            self._baselines.settle(claimed, taken if claimed else None)
+                            claimed = ""
                         case Judged(record, files):
                             self._read = files
                             return replace(record, dependencies=(*(record.dependencies or ()), *files))
@@ -127,10 +139,12 @@ class JudgeClient:
                             return replace(_row(Verdict.HARNESS_ERROR, message), log=log)
         except Gone as gone:
             return _death(gone.exit, step, task, time.monotonic() - heard_at)
+        finally:
+            self._baselines.settle(claimed, None)
 
 
 def _death(ending: Exit, step: Step | None, task: Task, silent_s: float) -> _Death:
-    overdue = step or Step("a timed call", task.settings.reference_limit_s)
+    overdue = step or Step("drawing inputs", task.settings.reference_limit_s)
     if ending.signal == signal.SIGALRM and silent_s >= min(overdue.limit_s, 2 * task.settings.timeout_s) * 0.9:
         return _Death(f"it ran past {overdue.limit_s:g} s; raise --timeout", overdue)  # the reference's watchdog
     from_outside = ending.code is None or ending.signal in (signal.SIGKILL, signal.SIGTERM, signal.SIGALRM)

@@ -10,6 +10,7 @@ from harness.engine.launch import ForkServers
 from harness.errors import HarnessError
 from harness.record import Record
 from harness.schedule.backlog import Backlog
+from harness.schedule.baseline_store import BaselineStore
 from harness.schedule.card_health import CardHealth, CardState
 from harness.schedule.judge_client import JudgeClient
 from harness.schedule.prebuild import prebuild
@@ -42,7 +43,8 @@ class Local:
         self._server = ForkServers()
         self._builders = ThreadPoolExecutor(max(1, min(cores, free_bytes(1.0) // BUILD_MEMORY_BYTES)))
         for_each = judges_per_card(cores, len(cards), self.card.memory_bytes)
-        self._judges = [JudgeClient(self._server, card) for _ in range(for_each) for card in cards]
+        baselines = BaselineStore()
+        self._judges = [JudgeClient(self._server, card, baselines) for _ in range(for_each) for card in cards]
         self._idle = list(self._judges)
         self._health = CardHealth(self._server, cards)
         self._backlog: Backlog[Task] = Backlog()

@@ -13,6 +13,7 @@ from types import CodeType
 from harness.job import digest
 
 PROBLEM_NAMES = ("Model", "get_inputs", "get_init_inputs")
+_OPTIONAL_NAMES = ("WORKLOADS", "canonical")
 _BINDS_MODEL_NEW = re.compile(r"^\s*(class\s+ModelNew\b|def\s+ModelNew\b|ModelNew\s*[=:])", re.MULTILINE)
 _STARTS_A_DEFINITION = re.compile(r"(class |def |@|import |from |\w+ *= )")
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
@@ -39,7 +40,7 @@ def reference_half(text: str) -> ast.Module:
     """The problem without its solution, with line numbers kept. Raises one of UNPARSABLE."""
     if not is_paired(text):
         return _parse(text)
-    return _reached(_statements(_parse_around_errors(text)), PROBLEM_NAMES)
+    return _reached(_statements(_parse_around_errors(text)), (*PROBLEM_NAMES, *_OPTIONAL_NAMES))
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,8 @@
 """Typed messages over a socket. Each is a frozen dataclass, sent as JSON behind its length, and never as a pickle."""
 
 import json
+import os
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -21,6 +23,20 @@ class Garbled(Exception):
 def encode(message: object) -> bytes:
     body = json.dumps([type(message).__name__, to_plain(message)], separators=(",", ":")).encode()
     return _LENGTH.pack(len(body)) + body
+
+
+def send(connection: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
+    data = encode(message)
+    sent = socket.send_fds(connection, [data[:1]], descriptors) if descriptors else 0
+    connection.sendall(data[sent:])
+
+
+def readable(descriptors: Sequence[int], timeout_s: float | None) -> set[int]:
+    """Those that have data or have been shut. Unlike `select`, `poll` takes descriptors above 1,023."""
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return {descriptor for descriptor, _ in poll.poll(None if timeout_s is None else timeout_s * 1e3)}
 
 
 class Decoder:
@@ -62,16 +78,25 @@ class Channel:
         self._connection = connection
         self._decoder = Decoder(limit_bytes)
         self.descriptors: list[int] = []  # open files that came with the messages
+        self._enclosed: list[int] = []
 
     def send(self, message: object) -> None:
-        self._connection.sendall(encode(message))
+        send(self._connection, message, self._enclosed)
+        while self._enclosed:
+            os.close(self._enclosed.pop())
+
+    def enclose(self, descriptor: int) -> None:
+        """Hands an open file over with the next message."""
+        self._enclosed.append(descriptor)
 
     def close(self) -> None:
         self._connection.close()
 
-    def receive(self, kinds: Sequence[type[M]]) -> M | None:
-        """The next message, or None once the other end has hung up."""
+    def receive(self, kinds: Sequence[type[M]], *, spin: bool = False) -> M | None:
+        """The next message, or None once the other end has hung up. With `spin` it never sleeps, to be quicker."""
         while (message := self._decoder.pop(kinds)) is None:
+            while spin and not readable([self._connection.fileno()], 0):
+                pass
             data, descriptors, _, _ = socket.recv_fds(self._connection, 1 << 16, 4)
             if not data:
                 return None

@@ -3,20 +3,18 @@
 import contextlib
 import math
 import os
-import select
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from harness import limits
-from harness.system.channel import Decoder, encode
+from harness.system.channel import Decoder, encode, readable, send
 
 M = TypeVar("M")
 _POLL_S = 0.1
@@ -78,7 +76,7 @@ class Child:
         self._memory_bytes, self._weighed_at, self._weighings = memory_bytes, time.monotonic(), 0
         self._printed, self._printed_bytes, self._kept_bytes = bytearray(), 0, kept_bytes
         self._members: list[psutil.Process] = []
-        self._child_pids: list[int] = []
+        self.descriptor: int | None = None  # the first open file that the child has sent
         self._exit: Exit | None = None
         self._closing = threading.Lock()
         os.set_blocking(self._output, False)
@@ -94,37 +92,33 @@ class Child:
         return self._printed.decode(errors="replace")
 
     def send(self, message: object, timeout_s: float | None = None, descriptors: Sequence[int] = ()) -> None:
-        data = encode(message)
         try:
             self._connection.settimeout(None if timeout_s is None else max(timeout_s, 0.001))
-            sent = socket.send_fds(self._connection, [data[:1]], descriptors) if descriptors else 0
-            self._connection.sendall(data[sent:])
+            send(self._connection, message, descriptors)
         except TimeoutError as error:
             raise Overdue from error
         except OSError as error:
             raise Gone(self.end()) from error
 
-    def receive(
-        self, kinds: Sequence[type[M]], timeout_s: float = math.inf, look: Callable[[], float | None] | None = None
-    ) -> M:
+    def receive(self, kinds: Sequence[type[M]], timeout_s: float = math.inf, spin_after_s: float = math.inf) -> M:
         """The next message, which must be of one of `kinds`. Raises Gone, Overdue, OverLimit or Garbled.
 
-        `look` is called while it waits, and returns how soon it wants to be called again.
+        From `spin_after_s` on it stays awake for a while, so that it sees the message without delay.
         """
-        deadline = time.monotonic() + timeout_s
+        started = time.monotonic()
         while (message := self._decoder.pop(kinds)) is None:
-            if time.monotonic() > deadline:
+            if (waited_s := time.monotonic() - started) > timeout_s:
                 raise Overdue
-            soon_s = look() if look else None
+            asleep_s = _POLL_S if waited_s > spin_after_s + _POLL_S else min(spin_after_s - waited_s, _POLL_S)
             descriptors = [self._connection.fileno(), self._output, self._status.fileno()]
-            ready = readable(descriptors, _POLL_S if soon_s is None else soon_s)
+            ready = readable(descriptors, max(0, math.floor(asleep_s * 1e3)) / 1e3)
             if self._output in ready:
                 self._drain()
             if self._connection.fileno() in ready:
                 self._decoder.feed(self._read())
             elif self._status.fileno() in ready:
                 raise Gone(self.end())
-            if self._memory_bytes and (soon_s is None or time.monotonic() - self._weighed_at > 2 * _POLL_S):
+            if self._memory_bytes and not (spin_after_s < math.inf and waited_s < _POLL_S):  # weighing takes time
                 self._enforce_limits(self._memory_bytes)
         return message
 
@@ -133,16 +127,6 @@ class Child:
         with contextlib.suppress(OSError):
             self._fact_decoder.feed(self._facts.recv(1 << 20))
         return list(iter(lambda: self._fact_decoder.pop([kind]), None))
-
-    def waited_us(self) -> float | None:
-        """How long its threads and this process's have so far been ready to run without a core; None if unknown."""
-        try:
-            self._child_pids = self._child_pids or [member.pid for member in psutil.Process(self.pid).children()]
-            pids = [os.getpid(), *self._child_pids]
-            tasks = [task for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
-            return sum(int((task / "schedstat").read_text().split()[1]) for task in tasks) / 1e3
-        except (OSError, psutil.Error):
-            return None
 
     def wait(self, timeout_s: float) -> Exit:
         """Hangs up, and lets the child end by itself. Raises Overdue."""
@@ -176,12 +160,17 @@ class Child:
             with contextlib.suppress(OSError):
                 self._fact_decoder.feed(self._facts.recv(1 << 20))
             self._facts.close()
-            os.close(self._output)
+            for descriptor in filter(None, [self._output, self.descriptor]):
+                os.close(descriptor)
+            self.descriptor = None
         return self._exit
 
     def _read(self) -> bytes:
         with contextlib.suppress(OSError):
-            if data := self._connection.recv(1 << 16):
+            data, descriptors, _, _ = socket.recv_fds(self._connection, 1 << 16, int(self.descriptor is None))
+            self.descriptor = descriptors.pop() if descriptors else self.descriptor
+            list(map(os.close, descriptors))
+            if data:
                 return data
         readable([self._status.fileno()], 1.0)  # let it finish dying, so that the status is its own
         raise Gone(self.end())
@@ -206,11 +195,3 @@ class Child:
             if sum(info.rss - info.shared for info in usage) > memory_bytes:
                 raise OverLimit(f"used more than {memory_bytes / 2**30:.3g} GiB of memory; see --memory")
         self._weighed_at = time.monotonic()
-
-
-def readable(descriptors: Sequence[int], timeout_s: float | None) -> set[int]:
-    """Those that have data or have been shut. Unlike `select`, `poll` takes descriptors above 1,023."""
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return {descriptor for descriptor, _ in poll.poll(None if timeout_s is None else timeout_s * 1e3)}

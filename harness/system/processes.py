@@ -5,7 +5,10 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -54,3 +57,41 @@ def stay_on(cores: Iterable[int]) -> None:
     """Keeps this thread to these cores, where the system lets it choose."""
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, cores)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What some processes have done up to one moment."""
+
+    is_running: bool  # one of their threads is, and its latest time may not be counted yet
+    cpu_ns: int
+
+
+def activity_of(pids: Iterable[int]) -> Activity:
+    """Linux lets any process read another's CPU clock. A process that has gone counts as running."""
+    is_running, cpu_ns = False, 0
+    for pid in pids:
+        try:
+            for thread in os.scandir(f"/proc/{pid}/task"):
+                is_running |= Path(thread.path, "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
+            clock = ctypes.c_int()
+            is_running |= bool(_libc.clock_getcpuclockid(pid, ctypes.byref(clock)))
+            cpu_ns += time.clock_gettime_ns(clock.value)
+        except OSError:
+            is_running = True
+    return Activity(is_running, cpu_ns)
+
+
+class Descendants:
+    """Those of one process. Listing them takes milliseconds, so that waits until the system has made a new one."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._newest, self._pids = pid, "", list[int]()
+
+    def pids(self) -> list[int]:
+        newest = Path("/proc/loadavg").read_text().split()[-1]
+        if newest != self._newest or newest == "0":  # gVisor does not say
+            self._newest, self._pids = newest, []
+            with contextlib.suppress(psutil.Error):
+                self._pids = [child.pid for child in psutil.Process(self._pid).children(recursive=True)]
+        return self._pids

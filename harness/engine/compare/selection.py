@@ -11,7 +11,7 @@ class Ranking:
     """Rows of scores, of which the indices at some ranks are selected."""
 
     scores: torch.Tensor  # true ones, ranked along the last dimension
-    doubt: torch.Tensor  # how far rounding may move each
+    bound: torch.Tensor  # how far rounding may move each
     descending: bool
     first: int  # the first rank that is selected
     count: int
@@ -25,11 +25,11 @@ class Ranking:
     def rivals(self, most: int) -> int:
         """The most other scores, up to `most`, that one selected score could change places with."""
         ranked = self.order[..., : self.first + self.count + most]
-        scores, doubt = self.scores.gather(-1, ranked), self.doubt.gather(-1, ranked)
+        scores, bound = self.scores.gather(-1, ranked), self.bound.gather(-1, ranked)
         found = int(self.any_order and self.count > 1)
         for step in range(1, min(most, ranked.shape[-1] - 1) + 1):
             ahead, behind = (slice(None, -step), slice(step, None))
-            near = _near(scores[..., ahead], scores[..., behind], doubt[..., ahead] + doubt[..., behind])
+            near = _near(scores[..., ahead], scores[..., behind], bound[..., ahead] + bound[..., behind])
             selected = slice(max(0, self.first - step), self.first + self.count)
             if not near[..., selected].any():
                 break
@@ -39,13 +39,13 @@ class Ranking:
 
     def variant(self, number: int, period: int) -> torch.Tensor:
         """Another valid selection. Every `period`-th rank wins all its near-ties, or in an odd variant loses them."""
-        scores, doubt = self.scores.gather(-1, self.order), self.doubt.gather(-1, self.order)
+        scores, bound = self.scores.gather(-1, self.order), self.bound.gather(-1, self.order)
         ranks = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
         if self.stable:  # equal scores share a rank, and so their fate
             ranks = torch.cat([ranks[..., :1], (scores[..., 1:] != scores[..., :-1]).cumsum(-1)], -1)
         loses = (ranks % period == number // 2 % period) == bool(number % 2)
         if scores.is_floating_point():
-            scores = scores + torch.where(loses == self.descending, -doubt, doubt)
+            scores = scores + torch.where(loses == self.descending, -bound, bound)
         winners_first = loses.to(torch.uint8).argsort(dim=-1, stable=True)
         places = scores.gather(-1, winners_first).argsort(dim=-1, descending=self.descending, stable=True)
         chosen = self.order.gather(-1, winners_first.gather(-1, places))[..., self.first : self.first + self.count]
@@ -63,8 +63,8 @@ class Ranking:
         ranks = self.order.argsort(dim=-1).gather(-1, chosen)
         due = self.order.gather(-1, self.first + (ranks.argsort(dim=-1).argsort(dim=-1) if self.any_order else steps))
         scores = self.scores.gather(-1, chosen)
-        doubt = self.doubt.gather(-1, chosen) + self.doubt.gather(-1, due)
-        if (misplaced := ~_near(scores, self.scores.gather(-1, due), doubt)).any():
+        bound = self.bound.gather(-1, chosen) + self.bound.gather(-1, due)
+        if (misplaced := ~_near(scores, self.scores.gather(-1, due), bound)).any():
             return "points at a score of another rank, with no tie or near-tie to excuse it", misplaced
         before = self.order.gather(-1, (ranks - 1).clamp(min=0))
         overtakes = (ranks > 0) & (self.scores.gather(-1, before) == scores) & (places.gather(-1, before) > steps)
@@ -96,7 +96,7 @@ class Selection:
         return rows.movedim(-1, self.dim).reshape(output.shape)
 
 
-def _near(first: torch.Tensor, second: torch.Tensor, doubt: torch.Tensor) -> torch.Tensor:
+def _near(first: torch.Tensor, second: torch.Tensor, bound: torch.Tensor) -> torch.Tensor:
     if not first.is_floating_point():
         return first == second
-    return (first == second) | ((first - second).abs() <= doubt) | (first.isnan() & second.isnan())
+    return (first == second) | ((first - second).abs() <= bound) | (first.isnan() & second.isnan())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,7 +15,7 @@ RMS_FACTOR, WORST_FACTOR = 4.0, 8.0  # times the reference's own error
 DECLARED_SHARE, STRESS_SHARE = 1e-4, 1e-3  # of the true result's size
 # Truncating to TF32 is honest, and biased, so its error does not average away. It gets 1.5 times its own RMS
 # error rather than 4, which would let bfloat16 in.
-TRUNCATION_WEIGHT = 1.5 / RMS_FACTOR
+_TRUNCATION_WEIGHT = 1.5 / RMS_FACTOR
 # An allowance is at least the fixed share, and at least four times eager's own error. So whatever lies within this
 # part of the fixed share of eager's result lies within the allowance of the truth.
 _AROUND_EAGER = 0.74
@@ -25,6 +25,9 @@ MEANINGLESS_SHARE = 0.25  # a reference this far from its float64 self has no an
 # these shares of their size. Scores are often long sums, which lose more than a division does.
 CHOICE_FACTOR = 2.0
 ROUNDING_SHARE, RANKING_SHARE = 16 * 2.0**-23, 128 * 2.0**-23
+FLIPS_IN_A_ROW_FACTOR = 5.0  # another mix of flips moves an element by up to this many times the RMS move in its row
+TYPICAL_FLIPS_FACTOR = 1.6  # a solution may flip every exact tie, where a random nudge flips half
+_ROUGH_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,39 @@ class ErrorScale:
     def is_only_rounding(self) -> bool:
         """Whether the true result is zero, so that the reference's is all rounding error."""
         return self.own_error.rms > 1e3 * self.scale.rms
+
+
+Scales = dict[int, ErrorScale]  # by band
+
+
+def sized_up(
+    truth: torch.Tensor, own: torch.Tensor, truncated: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None, Scales, bool]:
+    """The truth as it is kept, its bands, their scales and errors, and whether truth and reference are finite."""
+    truth = truth.float() if truth.element_size() == 1 else truth
+    whole = measure(truth)[0]
+    if whole.largest > torch.finfo(own.dtype).max:
+        truth = in_range(truth, Leaf("", own).outline.dtype)
+        whole = measure(truth)[0]
+    bands = find_bands(truth, whole.largest)
+    scales, is_finite = {}, True
+    for number, subset in members(bands):
+        error, finite = measure(own, truth, subset)
+        if truncated is not None:
+            weight = _TRUNCATION_WEIGHT
+            error = error.at_least(measure(truncated, truth, subset)[0].times(weight, weight))
+        scale = whole if subset is None else measure(truth, None, subset)[0]
+        scales[number], is_finite = ErrorScale(scale, error, underflow(own.dtype)), is_finite and finite
+    return truth, bands, scales, is_finite
+
+
+def in_range(truth: torch.Tensor, own_dtype: str) -> torch.Tensor:
+    """A mask of `finfo(x.dtype).min` is far lower in the wide run. This brings it back to the reference's."""
+    if not truth.is_floating_point():
+        return truth
+    sentinel, limit = torch.finfo(truth.dtype).max / 2, torch.finfo(getattr(torch, own_dtype)).max
+    is_masked = truth.isfinite() & (truth.abs() >= sentinel)
+    return torch.where(is_masked, truth.clamp(-limit, limit), truth) if limit < sentinel and is_masked.any() else truth
 
 
 def underflow(dtype: torch.dtype) -> float:
@@ -85,6 +121,14 @@ def around_eager(leaf: Leaf, *, stress: bool) -> Expected:
     scales = {band: whole if subset is None else measure(eager, None, subset)[0] for band, subset in members(bands)}
     by_band = {band: scale.times(share, share) for band, scale in scales.items()}
     return Expected(leaf.outline, eager, by_band.pop(0), scales[0], bands, by_band, is_estimate=True)
+
+
+def roughly(expected: Expected) -> Expected:
+    """An expectation that only a result of the right kind meets, in whatever precision."""
+    if expected.allowance is None:
+        return expected
+    outsize = dict.fromkeys(expected.outsize, Magnitude(math.inf, math.inf))
+    return replace(expected, allowance=expected.scale.times(_ROUGH_SHARE, _ROUGH_SHARE), outsize=outsize)
 
 
 def pooled(draws: Sequence[ErrorScale]) -> ErrorScale:

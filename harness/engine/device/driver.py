@@ -2,13 +2,14 @@
 
 import ctypes
 import mmap
-from functools import cache
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 _HANDLE_BYTES = 64
-_CONTEXT_EVENTS_SINCE = 12_050  # CUDA 12.5
 _NEW_ELAPSED_TIME_SINCE = 12_080
 
 
@@ -25,10 +26,11 @@ def _checked(returned: tuple[Any, ...]) -> Any:
 
 
 class Memory:
-    """Device bytes that `torch.as_tensor` can view."""
+    """Device bytes that `torch.as_tensor` can view. They are released once no view is left."""
 
-    def __init__(self, address: int, size_bytes: int, owner: object = None) -> None:
-        self._owner = owner  # must last as long as any view
+    def __init__(self, address: int, size_bytes: int, release: Callable[[], object]) -> None:
+        self.address = address
+        weakref.finalize(self, release)
         self.__cuda_array_interface__ = {
             "shape": (size_bytes,),
             "typestr": "|u1",
@@ -40,31 +42,42 @@ class Memory:
 def allocate_shared(size_bytes: int) -> tuple[Memory, str]:
     """New memory and its IPC handle. It is an allocation of its own, because a handle exports the whole of one."""
     address = _checked(cuda.cuMemAlloc(size_bytes))
-    try:
-        handle = _checked(cuda.cuIpcGetMemHandle(address))
-    except DriverError:
-        cuda.cuMemFree(address)
-        raise
-    return Memory(int(address), size_bytes), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+    memory = Memory(int(address), size_bytes, partial(cuda.cuMemFree, address))
+    return memory, _handle_of(address)
+
+
+def export(address: int) -> tuple[int, int, int, str]:
+    """The allocation that holds an address: its unique number, its start, its size and its IPC handle."""
+    status, start, size_bytes = cuda.cuMemGetAddressRange(address)
+    _checked((status,))
+    number = _checked(cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, start))
+    return int(number), int(start), int(size_bytes), _handle_of(start)
 
 
 def open_shared(handle: str, size_bytes: int) -> Memory:
+    """Raises DriverError, or ValueError for a malformed handle."""
     raw = cuda.CUipcMemHandle()
-    ctypes.memmove(raw.getPtr(), bytes.fromhex(handle), _HANDLE_BYTES)
+    ctypes.memmove(raw.getPtr(), bytes.fromhex(handle).ljust(_HANDLE_BYTES), _HANDLE_BYTES)
     address = _checked(cuda.cuIpcOpenMemHandle(raw, cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
-    return Memory(int(address), size_bytes)
+    return Memory(int(address), size_bytes, partial(cuda.cuIpcCloseMemHandle, address))
 
 
-def map_host_memory(memory: mmap.mmap) -> int:
-    """The device's address for this host memory."""
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    _checked(cuda.cuMemHostRegister(address, len(memory), cuda.CU_MEMHOSTREGISTER_DEVICEMAP))
-    return int(_checked(cuda.cuMemHostGetDevicePointer(address, 0)))
+def _handle_of(address: Any) -> str:
+    handle = _checked(cuda.cuIpcGetMemHandle(address))
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
 
 
-def write_in_stream(address: int, value: int) -> None:
-    """Writes 32 bits when the default stream gets here."""
-    cuda.cuStreamWriteValue32(0, address, value, 0)  # where a card cannot, the judge sees no signal
+def map_host_memory(pages: mmap.mmap) -> Memory:
+    """The same bytes at an address on the device."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    _checked(cuda.cuMemHostRegister(address, len(pages), cuda.CU_MEMHOSTREGISTER_DEVICEMAP))
+    on_device = int(_checked(cuda.cuMemHostGetDevicePointer(address, 0)))
+
+    def release() -> None:
+        cuda.cuMemHostUnregister(address)
+        pages.close()
+
+    return Memory(on_device, len(pages), release)
 
 
 def fill(address: int, size_bytes: int, value: int) -> None:
@@ -96,11 +109,6 @@ def pinned_l2_bytes() -> int:
 
 
 @cache
-def _has_context_events() -> bool:
-    return hasattr(cuda, "cuCtxRecordEvent") and _checked(cuda.cuDriverGetVersion()) >= _CONTEXT_EVENTS_SINCE
-
-
-@cache
 def _first_elapsed_time() -> Any:
     """The function of a driver before 12.8, which the bindings for CUDA 13 no longer call. None on a later one."""
     is_old = _checked(cuda.cuDriverGetVersion()) < _NEW_ELAPSED_TIME_SINCE
@@ -108,26 +116,15 @@ def _first_elapsed_time() -> Any:
 
 
 class Event:
-    """A timing event that does not pass through `torch.cuda.Event`, which a solution can replace."""
+    """A timing event on the default stream."""
 
     def __init__(self) -> None:
         self._handle = _checked(cuda.cuEventCreate(0))
-        self._context, self._default_stream = _checked(cuda.cuCtxGetCurrent()), cuda.CUstream(0)
+        self._default_stream = cuda.CUstream(0)
 
     def record(self) -> None:
         """Fires when the default stream gets here."""
         _checked(cuda.cuEventRecord(self._handle, self._default_stream))
-
-    def record_all_streams(self) -> None:
-        """Fires when every stream has finished what is queued now. Older drivers need a wait."""
-        if _has_context_events():
-            _checked(cuda.cuCtxRecordEvent(self._context, self._handle))
-        else:
-            synchronize()
-            self.record()
-
-    def has_fired(self) -> bool:
-        return not cuda.cuEventQuery(self._handle)[0]
 
     def since_us(self, start: "Event") -> float:
         if elapsed_time := _first_elapsed_time():

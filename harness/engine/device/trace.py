@@ -3,12 +3,13 @@
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 
-from harness.engine.device.base import TracedCall
+from harness.engine.device.base import Trace, TracedCall
 from harness.record import Launch
 
 _MARK = "FillFunctor<unsigned short>"  # the kernel of `mark`: no model fills a uint16 tensor
@@ -25,25 +26,20 @@ class Tracer:
         self._marker = torch.empty(1, dtype=torch.uint16, device="cuda")
         self._profiler: Any = None
 
-    @property
-    def is_active(self) -> bool:
-        return self._profiler is not None
-
     def mark(self) -> None:
         """Launches a marker kernel. One goes just before each call, and one just after."""
-        if self.is_active:
-            self._marker.fill_(1)
+        self._marker.fill_(1)
 
-    def start(self, attribute: bool) -> None:
+    def start(self) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=attribute)
+            self._profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=True)
             self._profiler.__enter__()
 
-    def stop(self) -> tuple[TracedCall, ...]:
+    def stop(self) -> Trace:
         profiler, self._profiler = self._profiler, None
         if profiler is None:
-            return ()
+            return Trace()
         profiler.__exit__(None, None, None)
         events = profiler.kineto_results.events()
         operators = {e.correlation_id() for e in events if e.name().startswith("aten::")}
@@ -51,7 +47,8 @@ class Tracer:
         on_gpu.sort(key=lambda event: event.correlation_id())  # the order of launching, whatever the stream
         marks = [index for index, event in enumerate(on_gpu) if _MARK in event.name()]
         pairs = zip(marks[::2], marks[1::2], strict=False)
-        return tuple(_traced(on_gpu[first + 1 : last], on_gpu[last], operators) for first, last in pairs)
+        calls = tuple(_traced(on_gpu[first + 1 : last], on_gpu[last], operators) for first, last in pairs)
+        return Trace(calls, (on_gpu[-1].start_ns() - on_gpu[0].start_ns()) / 1e3 if calls else 0.0)
 
 
 def _traced(events: Sequence[Any], closing_mark: Any, operators: set[int]) -> TracedCall:
@@ -74,11 +71,13 @@ def _traced(events: Sequence[Any], closing_mark: Any, operators: set[int]) -> Tr
 
 
 def _summed(launches: list[Launch]) -> list[Launch]:
-    """The tail of a very long call as two entries, which keep its end and its share of own kernels."""
-    end_us = max(launch.start_us + launch.duration_us for launch in launches)
-    summed = []
+    """The tail of a very long call as two entries, which keep its GPU time and its share of own kernels."""
+    start_us = min(launch.start_us for launch in launches)
+    time_us = TracedCall(tuple(replace(one, start_us=one.start_us - start_us) for one in launches), False).time_us
+    busy_us, summed = sum(launch.duration_us for launch in launches) or 1.0, []
     for own in {launch.own for launch in launches}:
         durations_us = [launch.duration_us for launch in launches if launch.own == own]
-        total_us = sum(durations_us)
-        summed.append(Launch(f"{len(durations_us)} further launches", end_us - total_us, total_us, 0, own))
+        share_us = time_us * sum(durations_us) / busy_us
+        summed.append(Launch(f"{len(durations_us)} further launches", start_us, share_us, 0, own))
+        start_us += share_us
     return summed

@@ -1,4 +1,4 @@
-"""Takes one solution from its start to its verdict: load, declared trials, gradients, timing, stress trials."""
+"""Takes one solution through one workload: load, declared trials, gradients, timing, stress trials."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,83 +8,62 @@ import torch
 
 from harness.engine import memory_plan
 from harness.engine.device import redzones
-from harness.engine.judge.checks import declared, randomness, stress, tools
+from harness.engine.judge.checks import declared, gradients, randomness
 from harness.engine.judge.checks.kernelbench_rule import kernelbench_verdict
+from harness.engine.judge.checks.notes import Notes, some
 from harness.engine.judge.checks.own_kernels import OwnKernels
-from harness.engine.judge.checks.solution_checker import SolutionChecker, some
-from harness.engine.judge.context.attaching import attach
+from harness.engine.judge.checks.solution_checker import SolutionChecker
+from harness.engine.judge.checks.stress import Stress
+from harness.engine.judge.checks.tools import Tools
 from harness.engine.judge.context.attempt import Attempt
+from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.rejection import Rejected, during
 from harness.engine.judge.context.worker_client import WorkerClient
-from harness.engine.judge.measure import panel
+from harness.engine.judge.measure.measurement import Measurement
 from harness.engine.protocol import calling
 from harness.engine.protocol.faults import Cause
-from harness.engine.reference import trials
-from harness.engine.timing.statistics import geometric_mean
+from harness.engine.reference.trials import Trials
 from harness.errors import HarnessError
-from harness.record import LOAD, Failure, KernelBenchVerdict, Record, Timing, Verdict, compiler_errors
-from harness.record.reasons import reason
+from harness.record import LOAD, Failure, KernelBenchVerdict, Record, Verdict
 from harness.trial import BACKWARD
 
 
 class Evaluation:
     def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._context, self._settings = attempt, attempt.context, attempt.settings
-        self._held = ExitStack()
+        self._attempt, self._access, self._workload = attempt, attempt.access, attempt.workload
+        self._settings, self._order, self._stage = (
+            attempt.request.settings,
+            attempt.request.order,
+            attempt.scheduler.stage,
+        )
+        self._nominal = Trials(attempt.request.seed, self._settings.modes).nominal
+        self._held, self._notes = ExitStack(), Notes()
         self._failures: list[Failure] = []
-        self._checker: SolutionChecker | None = None
-        self.had_caches = False  # the solution found files of its own from an earlier run
-        job = attempt.request.job
-        self._record = Record(problem=job.problem.name, solution=job.solution.name, verdict=Verdict.CORRECT)
+        self._has_run = False  # the solution has come as far as its checks
+        self.had_caches = False  # it found files of its own from an earlier run
+        self._record = Record(problem="", solution="", verdict=Verdict.CORRECT)
 
     def run(self) -> Record:
-        """Raises NeedsWholeCard, StagingMoved, or whatever the reference's guard raises."""
-        order = self._attempt.request.order
-        self._context.inputs(self._attempt.guard)  # first, so that a broken problem is never the solution's fault
+        """Its reason and its means are left for `summary`. Raises what `retries` handles."""
         with self._held:
-            try:
-                if order.audit:
-                    self._take_the_card()
-                    self._audit()
-                    self._set(notes=self._notes())
-                elif order.survey:
-                    self._survey()
-                elif order.tool:
-                    self._take_the_card()
-                    self._set(log=tools.profile(self._attempt, order.tool))
-                else:
-                    self._judge()
-            finally:
-                self._checker = None  # so that its memory can go before the card does
-        self._add_sizes()
-        return self._record
-
-    def _survey(self) -> None:
-        attempt, context = self._attempt, self._context
-        with context.on_the_card(), attempt.guard.step("drawing inputs"):
-            context.inputs(attempt.guard).is_jittered(trials.nominal(context.seed))
-
-    def _add_sizes(self) -> None:
-        """Records the problem's sizes and each failure's, and notes the part of `--sizes` that was of no use."""
-        inputs, record, given = self._context.inputs(self._attempt.guard), self._record, self._settings.sizes
-        if any(failure.trial == LOAD for failure in record.failures):
-            return  # what is known of the inputs then depends on the solutions before it
-        asked, notes = inputs.asked(trials.nominal(self._context.seed)), list(record.notes)
-        if asked is not None and (spare := given[len(asked) :]):
-            unused = f"{','.join(map(str, spare))} in --sizes" if asked else "--sizes"
-            notes.append(f"The problem jitters {len(asked) or 'none'} of its sizes, so {unused} was ignored.")
-        for value, size in zip(given, asked or (), strict=False):
-            if size.at_most(value) != value:
-                rule = f"a multiple of {size.align}" if value % size.align else f"at least {size.minimum}"
-                notes.append(f"The problem would never draw {value} in --sizes: that size is always {rule}.")
-        if self._settings.only_sizes:
-            notes.append("Checked at one shape alone, for --only-sizes.")
-        failures = (replace(f, sizes=inputs.chosen(f.calls[-1].shape)) if f.calls else f for f in record.failures)
-        self._set(jittered_sizes=asked, notes=tuple(notes), failures=tuple(failures))
+            if self._order.audit:
+                self._take_the_card()
+                self._audit()
+            elif self._order.survey:
+                with self._workload.on_the_card(), self._attempt.guard.step("drawing inputs"):
+                    self._workload.inputs.is_jittered(self._nominal)
+            elif self._order.tool:
+                self._take_the_card()
+                self._set(log=self._tools().profile(self._order.tool, self._access.lock))
+            else:
+                self._judge()
+        if not any(failure.trial == LOAD for failure in self._failures):  # or it depends on the solutions before it
+            self._add_sizes()
+        notes = (*self._attempt.plan.notes, *self._notes, *sorted(self._workload.inputs.notes))
+        return replace(self._record, failures=tuple(self._failures), notes=notes)
 
     def _judge(self) -> None:
-        worker = self._held.enter_context(WorkerClient(self._attempt))
-        log = ""
+        worker, log = self._held.enter_context(self._attempt.solution_worker(is_first=True)), ""
         try:
             self._check_and_time(worker)
             self._set(verdict=Verdict.FRAGILE if self._failures else Verdict.CORRECT)
@@ -92,107 +71,131 @@ class Evaluation:
             self._reject(rejection, worker)
             log = rejection.fault.log if rejection.fault else ""
         self.had_caches = any(fact.had_caches for fact in worker.facts)
-        self._set(dependencies=tuple(worker.dependencies.values()))
         if printed := worker.end():
-            log += f"\n{compiler_errors.PRINTED}\n{printed}"
-        self._set(log=log.strip(), builds=tuple(filter(None, worker.builds)), notes=self._notes(None in worker.builds))
+            log += f"\n--- the end of what the solution printed ---\n{printed}"
+        self._set(log=log.strip(), builds=tuple(filter(None, worker.builds)))
+        self._set(dependencies=tuple(worker.dependencies.values()))
+        if None in worker.builds and self._record.verdict.accepted:
+            self._notes.add("One of its builds failed, and it went on without that.")
         if self._settings.sanitize:
             self._sanitize()
-        if not self._record.verdict.accepted:
-            self._set(timings=(), profiles=(), cautions=(), speedups={}, speedups_vs_compile={}, wall_speedups={})
-        self._set(failures=tuple(self._failures), reason=reason(self._failures, self._context.seed))
 
     def _check_and_time(self, worker: WorkerClient) -> None:
-        attempt, settings = self._attempt, self._settings
-        attempt.stage("loading")
+        settings, notes = self._settings, self._notes
+        reference = self._start(worker)
+        checker = SolutionChecker(reference, worker, notes)
+        stress = Stress(checker, reference, worker, settings)
+        if self._order.replay:
+            return stress.replay(self._order.replay)
+        if settings.kernelbench_rule:
+            self._set(kernelbench=kernelbench_verdict(self._workload.inputs, reference, worker))
+        declared.check(checker, reference, worker)
+        if reference.needs.is_large:
+            with during(Failure("handing back memory", "")):
+                worker.ask(calling.ReleaseMemory(with_last_call=True))
+        randomness.check_distributions(tested := set(checker.own_randomness), reference, worker, notes)
+        if settings.backward:
+            self._set(gradients="incorrect")  # stays if the check raises
+            self._set(gradients=gradients.check(checker, reference, worker, notes))
+        measurement = self._time(checker, reference, worker)
+
+        self._stage("stressing")
+        own_kernels = OwnKernels(reference, worker, notes)
+        own_kernels.watch(settings.modes[: 1 if checker.ignores_mode else None])
+        stressed = list(
+            stress.failures(notes, can_get_more_memory=self._attempt.plan.can_take_more_of(settings.device))
+        )
+        self._failures += [*list(checker.counter_failures.values())[:1], *stressed]
+        if checker.own_randomness and worker.is_alive:  # in a mode that is new here, its first draws agreed by chance
+            randomness.check_distributions(checker.own_randomness - tested, reference, worker, notes)
+            randomness.check_without_dropout(checker.own_randomness, reference, worker, notes, settings.device)
+        own_kernels.look_again()
+        self._require_kernel(*own_kernels.verdict(measurement.launches if measurement else {}))
+        worker.end()
+        if measurement:
+            measured = measurement.finish()
+            self._set(timings=measured.timings, profiles=measured.profiles, cautions=measured.cautions)
+
+    def _start(self, worker: WorkerClient) -> Reference:
+        """Loads the solution, and only then waits for the card and prepares the reference."""
+        self._stage("loading")
         with during(Failure(LOAD, "")):
             worker.load()
         share = self._take_the_card().worker
         self._held.callback(worker.end)  # while the card is still held: a context's end disturbs a timing too
-        with during(Failure(LOAD, "")), self._context.lock.long_step():
-            attach(attempt, worker, share)
-        oracle = attempt.oracle()
-        memory_plan.check_room_on_host(settings, oracle.call_bytes, oracle.models.parameter_bytes)
-        checker = self._checker = SolutionChecker(attempt, oracle, worker)
+        self._attempt.attach(worker, share)
+        reference, self._has_run = self._attempt.reference(), True
+        memory_plan.check_room_on_host(self._settings, reference.needs)
         self._audit()
-        if calls := attempt.request.order.replay:
-            return stress.replay(checker, calls)
-        if settings.kernelbench_rule:
-            self._set(kernelbench=kernelbench_verdict(attempt, worker))
-        declared.declared(checker)
-        if oracle.is_large:
-            with during(Failure("handing back memory", "")):
-                worker.ask(calling.ReleaseMemory(with_last_call=True))
-        randomness.distributions(checker, tested := set(checker.own_randomness))
-        if settings.backward:
-            self._set(gradients="incorrect")  # stays if the check raises
-            self._set(gradients=declared.gradients(checker))
-        modes = [*settings.modes, *[BACKWARD] * (self._record.gradients == "correct")]
-        measured = panel.Measurements((), (), ()) if settings.check_only else panel.measure(checker, modes)
+        if self._access.is_gpu and not redzones.sees_stray_writes():
+            self._notes.add("Under cudaMallocAsync, only --sanitize sees a write beyond a tensor.")
+        kept = [name or "the model" for name, training in reference.models.built_modes.items() if not training]
+        if kept and "train" in self._settings.modes:
+            self._notes.add(
+                f"The reference builds {some(kept)} in eval mode. As in KernelBench, it stays so in train mode."
+            )
+        return reference
+
+    def _time(self, checker: SolutionChecker, reference: Reference, worker: WorkerClient) -> Measurement | None:
+        settings = self._settings
         if settings.check_only:
-            declared.at_given_sizes(checker)
-            checker.notes["Checked only: it has no timing, and lacks the checks on timed calls."] = None
-        self._set(timings=measured.timings, profiles=measured.profiles, cautions=measured.cautions)
-        self._set(
-            speedups=_by_mode(measured.timings, "speedup"),
-            speedups_vs_compile=_by_mode(measured.timings, "speedup_vs_compile"),
-            wall_speedups=_by_mode(measured.timings, "wall_speedup"),
-        )
-        attempt.stage("stressing")
-        (own_kernels := OwnKernels(checker)).watch()
-        stressed = list(stress.stress(checker))
-        self._failures += [*list(checker.counter_failures.values())[:1], *stressed]
-        if checker.own_randomness and worker.is_alive:
-            randomness.distributions(checker, checker.own_randomness - tested)  # its first draws agreed by chance
-            randomness.without_dropout(checker)
-        own_kernels.look_again()
-        own_kernel, operators = own_kernels.verdict(measured.profiles)
+            if settings.sizes and not settings.only_sizes:
+                declared.check_at(settings.sizes, checker, reference, worker)
+            self._notes.add("Checked only: it has no timing, and lacks the checks on timed calls.")
+            return None
+        modes = [*settings.modes, *[BACKWARD] * (self._record.gradients == "correct")]
+        (measurement := Measurement(self._attempt, reference, modes, self._notes)).sample(checker, worker)
+        return measurement
+
+    def _require_kernel(self, own_kernel: str, operators: tuple[str, ...]) -> None:
         self._set(own_kernel=own_kernel, torch_operators=operators)
-        if settings.require_kernel and own_kernel == "unused":
-            still = f". PyTorch computes it, with {some(list(operators))}" if operators else ""
+        if self._settings.require_kernel and own_kernel == "unused":
+            still = f". PyTorch computes it, with {some(operators)}" if operators else ""
             message = f"no kernel of its own computes the output, and --require-kernel asks for one{still}"
             raise Rejected(Verdict.INVALID, Failure("own kernel", message))
 
     def _reject(self, rejection: Rejected, worker: WorkerClient) -> None:
-        card, verdict, failure = self._context.card, rejection.verdict, rejection.failure
+        card, verdict, failure = self._access.card, rejection.verdict, rejection.failure
         if rejection.cause == Cause.OUT_OF_MEMORY and card.device == "cuda":
             if self._attempt.plan.can_take_more_of(card.device):
                 raise memory_plan.NeedsWholeCard
             worker.end()
             free_bytes, held_bytes = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
-            if why := memory_plan.unfair_share(self._context.needs, card.memory_bytes, free_bytes, held_bytes):
+            if why := memory_plan.unfair_share(self._workload.needs, card.memory_bytes, free_bytes, held_bytes):
                 verdict, failure = Verdict.HARNESS_ERROR, replace(failure, message=why)
-        self._failures = [
-            failure if verdict.scored else Failure(LOAD, failure.message, signal=failure.signal)
-        ]  # no trial is to blame
+        if not verdict.scored:  # no trial is to blame
+            failure = Failure(LOAD, failure.message, signal=failure.signal)
+        self._failures = [failure]
         self._set(verdict=verdict)
         fails_any_rule = verdict.scored and verdict != Verdict.INVALID
         if self._settings.kernelbench_rule and self._record.kernelbench is None and fails_any_rule:
             self._set(kernelbench=KernelBenchVerdict(False, failure.message))
 
     def _take_the_card(self) -> memory_plan.Reservation:
-        attempt, context = self._attempt, self._context
-        is_first = context.needs is None and context.card.device == "cuda"
-        attempt.stage("preparing the reference" if is_first else "waiting for the card")
-        self._held.enter_context(context.on_the_card())
-        reserved = context.reserve(attempt.plan, attempt.guard)
-        attempt.stage("checking")
+        is_first = self._workload.needs is None and self._access.is_gpu
+        self._stage("preparing the reference" if is_first else "waiting for the card")
+        self._held.enter_context(self._workload.on_the_card())
+        reserved = self._workload.reserve(self._attempt.plan, self._attempt.guard)
+        self._stage("checking")
         return reserved
 
     def _audit(self) -> None:
-        if self._settings.only_sizes and not self._attempt.request.order.audit:
-            return  # the problem's author did not choose these sizes
-        self._set(audit=self._context.audit(self._attempt.oracle(), self._attempt.guard))
+        if self._order.audit or not self._settings.only_sizes:  # the problem's author did not choose those sizes
+            self._set(audit=self._workload.audit(self._attempt.plan, self._attempt.guard))
+
+    def _tools(self) -> Tools:
+        attempt = self._attempt
+        return Tools(
+            attempt.reference(), attempt.solution_worker, self._settings, has_whole_card=attempt.plan.whole_card
+        )
 
     def _sanitize(self) -> None:
         verdict = self._record.verdict
-        never_ran = self._checker is None or verdict in (Verdict.TIMEOUT, Verdict.COMPILE_ERROR)
-        if self._context.card.device != "cuda" or never_ran:
-            self._set(notes=(*self._record.notes, "compute-sanitizer was not run."))
-            return
-        self._attempt.stage("sanitizing")
+        if not (self._access.is_gpu and self._has_run) or verdict in (Verdict.TIMEOUT, Verdict.COMPILE_ERROR):
+            return self._notes.add("compute-sanitizer was not run.")
+        self._stage("sanitizing")
         try:
-            finding, log = tools.sanitize(self._attempt)
+            finding, log = self._tools().sanitize()
         except HarnessError as error:
             finding, log = "", str(error)
             if verdict.accepted:
@@ -202,27 +205,23 @@ class Evaluation:
             self._failures.insert(0, Failure("compute-sanitizer", finding))
             self._set(verdict=Verdict.INCORRECT if verdict.accepted else verdict)
         elif verdict.accepted:
-            self._set(notes=(*self._record.notes, "Clean under compute-sanitizer (memcheck and racecheck)."))
+            self._notes.add("Clean under compute-sanitizer (memcheck and racecheck).")
 
-    def _notes(self, a_build_failed: bool = False) -> tuple[str, ...]:
-        notes = [*self._attempt.plan.notes, *(self._checker.notes if self._checker else ())]
-        notes += sorted(self._context.inputs(self._attempt.guard).notes)
-        if self._checker and self._context.card.device == "cuda" and not redzones.sees_stray_writes():
-            notes.append("Under cudaMallocAsync, only --sanitize sees a write beyond a tensor.")
-        if self._checker and "train" in self._settings.modes:
-            modes = self._checker.oracle.models.built_modes
-            if kept := [name or "the model" for name, training in modes.items() if not training]:
-                notes.append(
-                    f"The reference builds {some(kept)} in eval mode. As in KernelBench, it stays so in train mode."
-                )
-        if a_build_failed and self._record.verdict.accepted:
-            notes.append("One of its builds failed, and it went on without that.")
-        return tuple(notes)
+    def _add_sizes(self) -> None:
+        """Records the problem's sizes and each failure's, and notes the part of `--sizes` that was of no use."""
+        inputs, given = self._workload.inputs, self._settings.sizes
+        asked = inputs.asked(self._nominal)
+        if asked is not None and (spare := given[len(asked) :]):
+            unused = f"{','.join(map(str, spare))} in --sizes" if asked else "--sizes"
+            self._notes.add(f"The problem jitters {len(asked) or 'none'} of its sizes, so {unused} was ignored.")
+        for value, size in zip(given, asked or (), strict=False):
+            if size.at_most(value) != value:
+                rule = f"a multiple of {size.align}" if value % size.align else f"at least {size.minimum}"
+                self._notes.add(f"The problem would never draw {value} in --sizes: that size is always {rule}.")
+        if self._settings.only_sizes:
+            self._notes.add("Checked at one shape alone, for --only-sizes.")
+        self._failures = [replace(f, sizes=inputs.chosen(f.calls[-1].shape)) if f.calls else f for f in self._failures]
+        self._set(jittered_sizes=asked)
 
     def _set(self, **fields: Any) -> None:
         self._record = replace(self._record, **fields)
-
-
-def _by_mode(timings: tuple[Timing, ...], field: str) -> dict[str, Any]:
-    modes = dict.fromkeys(timing.mode for timing in timings if getattr(timing, field))
-    return {mode: geometric_mean([getattr(t, field) for t in timings if t.mode == mode]) for mode in modes}

@@ -6,15 +6,16 @@ import traceback
 from pathlib import Path
 
 from harness.engine.device import roofline
+from harness.engine.judge.context.card_access import CardAccess
 from harness.engine.judge.context.problem_context import ProblemContext
 from harness.engine.judge.context.reference_guard import BrokenContext
+from harness.engine.judge.context.scheduler_link import SchedulerLink
 from harness.engine.judge.retries import evaluate
 from harness.engine.model.file_use import FileUse
 from harness.engine.model.workspace import Workspace
 from harness.engine.protocol.evaluating import ContextLost, Evaluate, Judged, JudgeFailed
 from harness.engine.sandbox import Sandbox
 from harness.errors import HarnessError
-from harness.record import Dependency
 from harness.system import memory
 from harness.system.cards import Card
 from harness.system.channel import Channel
@@ -25,18 +26,15 @@ def serve(channel: Channel, server: socket.socket, card: Card, sandbox: Sandbox)
     sys.dont_write_bytecode = sys.pycache_prefix is None  # leave nothing in the user's folders
     locks = [file for purpose in ("time", "memory") for file in Lock(card, purpose).files()]
     sandbox.enter(also_readable=(*locks, *filter(Path.exists, [roofline.cache_file(card)])))
-    context, files, used = None, FileUse(sandbox.scratch, own_files=locks), list[Dependency]()
+    access, context = CardAccess(card, server), None
+    scheduler = SchedulerLink(channel, FileUse(sandbox.scratch, own_files=locks), access.lock)
     while (request := channel.receive([Evaluate])) is not None:
         if context is None:
-            context = ProblemContext(
-                request.job.problem, request.settings, card, request.seed, server, Workspace(sandbox)
-            )
+            context = ProblemContext(request.job.problem, request.settings, request.seed, access, Workspace(sandbox))
             if card.device == "cpu":
                 memory.limit_memory()
         try:
-            record = evaluate(context, request, channel.send)
-            used += files.take()
-            channel.send(Judged(record, tuple(used)))
+            channel.send(Judged(evaluate(context, request, scheduler), scheduler.files_read()))
         except BrokenContext as error:
             return channel.send(ContextLost(error.step, str(error)))
         except Exception as error:

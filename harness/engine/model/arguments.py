@@ -8,10 +8,16 @@ import io
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import torch
+
+
+def bound(function: Callable[..., Any], values: Any) -> Callable[[], Any]:
+    """The call of `function` with a list of arguments, or with a dict of keywords."""
+    return partial(function, **values) if isinstance(values, dict) else partial(function, *values)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -22,6 +28,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Storage:
     dtype: str
     length: int
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.length * getattr(torch, self.dtype).itemsize)
 
     def allocate(self, device: str) -> torch.Tensor:
         return torch.empty(self.length, dtype=getattr(torch, self.dtype), device=device)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from harness.engine.model import modes
-from harness.engine.model.arguments import Form
+from harness.engine.model.arguments import Form, bound
 from harness.engine.model.nesting import walk
 from harness.engine.model.outputs import BUFFER, GRADIENT, INPUT, OUTPUT, Leaf, as_leaf, flatten
 from harness.engine.model.seeds import seed_everything
@@ -21,72 +22,77 @@ class Call:
     form: Form
     mode: str
     seed: int
-    spin_us: float = 100.0  # how long the GPU is kept busy while the host queues the call; 0 measures wall time
     guarded_bytes: tuple[int, ...] | None = None  # the outputs' sizes, to have free memory poisoned and watched
-    lead_in: bool = False  # the last call is first made again, untimed, so that the host is as warm as in a loop
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One call with its arguments bound. Only `run` belongs on the clock."""
+
+    run: Callable[[], Any]  # gives the output; in backward mode, the output and the gradients
+    arguments: Any
+    given: dict[str, Any]  # each value among the arguments, by its leaf's name
+    variables: dict[str, torch.Tensor] | None  # in backward mode, what the gradients are taken of
+
+    def output(self, result: Any) -> Any:
+        return result if self.variables is None else result[0]
 
 
 class ModelCaller:
-    """A model, ready to be called. Only `run` belongs on the clock."""
-
     def __init__(self, model: nn.Module, state: LinkedState, device: str, built_modes: modes.Modes) -> None:
         self.model, self.state, self._device, self._built_modes = model, state, device, built_modes
         self.forward: Callable[..., Any] = model
         self._cotangents: dict[str, torch.Tensor] = {}
         self._training: bool | None = None
-        self._arguments: Any = ()
-        self._inputs: dict[str, torch.Tensor] = {}
-        self._given: dict[str, Any] = {}
-        self._variables: dict[str, torch.Tensor] = {}
 
-    def prepare(self, call: Call, tensors: Sequence[torch.Tensor]) -> None:
-        training = call.mode != "eval"
+    def enter(self, mode: str, seed: int) -> None:
+        """Sets the model's mode, autograd and the generators, for the calls that follow."""
+        training = mode != "eval"
         if self._training != training or modes.has_left(self.model, training, self._built_modes):
             # Only on a change, as a user would: `train` is no hook for work before each call.
             modes.switch(self.model, training, self._built_modes)
             self._training = training
-        self._variables = {}
-        if call.mode == BACKWARD:
+        torch.set_grad_enabled(mode == BACKWARD)
+        seed_everything(seed)
+
+    def prepare(self, form: Form, mode: str, tensors: Sequence[torch.Tensor]) -> Prepared:
+        if mode == BACKWARD:
             tensors = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in tensors]
-        self._arguments = call.form.bind(tensors)
-        self._given = dict(walk(self._arguments, INPUT))
-        self._inputs = {name: t for name, t in self._given.items() if isinstance(t, torch.Tensor)}
-        if call.mode == BACKWARD:
-            candidates = self._inputs | self.state.tensors("parameter")
-            self._variables = {name: tensor for name, tensor in candidates.items() if tensor.requires_grad}
-        torch.set_grad_enabled(call.mode == BACKWARD)
-        seed_everything(call.seed)
+        arguments = form.bind(tensors)
+        forward, given = bound(self.forward, arguments), dict(walk(arguments, INPUT))
+        if mode != BACKWARD:
+            return Prepared(forward, arguments, given, None)
+        candidates = given | self.state.tensors("parameter")
+        variables = {name: t for name, t in candidates.items() if isinstance(t, torch.Tensor) and t.requires_grad}
+        return Prepared(partial(self._with_gradients, forward, variables), arguments, given, variables)
 
-    def run(self) -> tuple[Any, Sequence[torch.Tensor | None]]:
-        output = self.forward(*self._arguments)
-        if not self._variables:
-            return output, ()
-        roots = {name: t for name, t in walk(output, OUTPUT) if isinstance(t, torch.Tensor) and t.requires_grad}
-        if not roots:
-            return output, ()
-        seeds = [self._cotangent(name, root) for name, root in roots.items()]
-        return output, torch.autograd.grad(
-            list(roots.values()), list(self._variables.values()), seeds, allow_unused=True
-        )
-
-    def collect(self, output: Any, gradients: Sequence[torch.Tensor | None]) -> dict[str, Leaf]:
+    def collect(self, call: Prepared, result: Any) -> dict[str, Leaf]:
         torch.set_grad_enabled(False)
-        leaves = flatten(output, OUTPUT, self._device)
-        for name, value in walk(self._arguments, INPUT):  # the call may have changed its arguments' fields too
-            if name in self._inputs and value is self._inputs[name]:
+        leaves = flatten(call.output(result), OUTPUT, self._device)
+        for name, value in walk(call.arguments, INPUT):  # the call may have changed its arguments' fields too
+            if value is call.given.get(name) and isinstance(value, torch.Tensor):
                 leaves[name] = Leaf("tensor", value.detach())
-            elif name not in self._given or not _is_unchanged(self._given[name], value):
+            elif name not in call.given or not _is_unchanged(call.given[name], value):
                 leaves[name] = as_leaf(value, name, self._device)
         for name, tensor in self.state.tensors("buffer").items():
             leaves[BUFFER + name] = Leaf("tensor", self.state.laid_out(name, tensor))
-        for name, gradient in zip(self._variables, gradients, strict=False):
+        for name, gradient in zip(call.variables, result[1], strict=False) if call.variables else ():
             if gradient is not None:
                 dense = gradient.to_dense()
                 leaves[GRADIENT + name] = Leaf(
-                    "tensor", dense if name in self._inputs else self.state.laid_out(name, dense)
+                    "tensor", dense if name in call.given else self.state.laid_out(name, dense)
                 )
-        self._arguments, self._given, self._inputs, self._variables = (), {}, {}, {}
         return leaves
+
+    def _with_gradients(
+        self, forward: Callable[[], Any], variables: dict[str, torch.Tensor]
+    ) -> tuple[Any, Sequence[torch.Tensor | None]]:
+        output = forward()
+        roots = {name: t for name, t in walk(output, OUTPUT) if isinstance(t, torch.Tensor) and t.requires_grad}
+        if not (roots and variables):
+            return output, ()
+        seeds = [self._cotangent(name, root) for name, root in roots.items()]
+        return output, torch.autograd.grad(list(roots.values()), list(variables.values()), seeds, allow_unused=True)
 
     def _cotangent(self, name: str, root: torch.Tensor) -> torch.Tensor:
         """The gradient fed into an output: odd sixteenths, which every dtype holds. It is made once for a shape."""

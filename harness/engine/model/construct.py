@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from harness.engine.model import modes, weights
+from harness.engine.model.arguments import bound
 from harness.engine.model.seeds import seed_everything
 from harness.settings import PRECISIONS, Settings
 
@@ -70,7 +71,7 @@ def construct(
     with torch.no_grad(), ExitStack() as stack:
         drawn = {} if plain else stack.enter_context(weights.varied_norms(seed))
         with weights.registrations(presets or {}) as registered, on_host(registered):
-            model = factory(*arguments)
+            model = bound(factory, arguments)()
         if not isinstance(model, nn.Module):
             raise TypeError(f"{type(model).__name__} must derive from torch.nn.Module")
         positions = {id(tensor): position for position, tensor in enumerate(registered)}
@@ -80,7 +81,7 @@ def construct(
         convert(model.to(settings.device), precision_of(settings))
         if (inputs := first_inputs(was_lazy)) is not None:
             drawn.clear()
-            model.eval()(*inputs)
+            bound(model.eval(), inputs)()
             modes.switch(model, True, as_built)
             defaults |= _defaults(model, drawn)
     return Built(model, defaults, order, was_lazy, as_built)

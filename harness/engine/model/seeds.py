@@ -15,6 +15,15 @@ def derive_seed(*parts: object) -> int:
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_torch(seed)
+
+
+def seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     for generator in torch.cuda.default_generators:
         generator.manual_seed(seed)
+
+
+def next_host_numbers() -> tuple[float, float]:
+    """From Python's and numpy's generators. After a seed, they show whether anything has drawn from those since."""
+    return random.random(), np.random.random()

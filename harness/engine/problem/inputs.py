@@ -1,6 +1,6 @@
-"""Draws a trial's inputs from the problem's `get_inputs`. The same trial always gets the same inputs."""
+"""Draws a trial's inputs from a problem. The same trial always gets the same inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,8 @@ from harness.engine.memory_plan import is_out_of_memory
 from harness.engine.model.arguments import Arguments, Layout
 from harness.engine.model.construct import converted, precision_of
 from harness.engine.model.seeds import derive_seed, seed_everything
-from harness.engine.problem.interface import Problem, ProblemError
+from harness.engine.problem.interface import Problem, Values
+from harness.settings import Settings
 from harness.sizes import Size
 from harness.trial import Shape, Trial
 
@@ -34,8 +35,18 @@ class _Pinned:
 
 
 class Inputs:
-    def __init__(self, problem: Problem, jitter: str = sizes.DRAWN, notes: tuple[str, ...] = ()) -> None:
-        self.problem, self._jitter = problem, sizes.NOMINAL if problem.settings.only_sizes else jitter
+    """Those of one workload."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        workload: str,
+        settings: Settings,
+        jitter: str = sizes.DRAWN,
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        self.problem, self.workload, self.settings = problem, workload, settings
+        self._jitter = sizes.NOMINAL if settings.only_sizes else jitter
         self.notes = set(notes)
         self._pinned: dict[Shape, _Pinned] = {}
         self._has_jittered = False
@@ -43,7 +54,7 @@ class Inputs:
     def init_arguments(self, seed: int) -> Arguments:
         seed_everything(derive_seed(seed, "init inputs"))
         with sizes.steered(sizes.NOMINAL):
-            return self._taken_apart(self.problem.get_init_inputs(), "get_init_inputs")
+            return self._taken_apart(self.problem.init_arguments(self.workload))
 
     def is_jittered(self, shape: Shape) -> bool:
         return bool(self._pin(shape).sizes) and self._jitter != sizes.NOMINAL
@@ -52,9 +63,6 @@ class Inputs:
         """The positions, among the jittered sizes, of those that vary by themselves."""
         nominals = [size.nominal for size in self._pin(shape).asked if not size.is_held and self.is_jittered(shape)]
         return [at for at, n in enumerate(nominals) if self._jitter != sizes.TIED or nominals.index(n) == at]
-
-    def layout(self, shape: Shape) -> Layout:
-        return self._pin(shape).layout
 
     def asked(self, shape: Shape) -> tuple[Size, ...] | None:
         """What `get_inputs` asked for, if it has been called for this shape."""
@@ -69,7 +77,9 @@ class Inputs:
         if self._jitter == sizes.NOMINAL or not (self._has_jittered and any(p.sizes for p in self._pinned.values())):
             return None
         jitter, instead = _LESS_JITTER[self._jitter]
-        return Inputs(self.problem, jitter, (f"With its sizes jittered, {why}. So {instead}.",))
+        return Inputs(
+            self.problem, self.workload, self.settings, jitter, (f"With its sizes jittered, {why}. So {instead}.",)
+        )
 
     def draw(self, trial: Trial) -> Arguments:
         inputs = self._fresh(trial.shape, trial.seed)
@@ -106,7 +116,7 @@ class Inputs:
     ) -> tuple[Arguments, sizes.Steering]:
         """On a GPU the tensors are drawn there. If `get_inputs` raises there, this one draw is made on the CPU."""
         self._has_jittered |= shape.kind == sizes.DRAWN
-        given = given or self.problem.settings.sizes  # which are there only with `only_sizes`
+        given = given or self.settings.sizes  # which are there only with `only_sizes`
 
         def drawn(place: AbstractContextManager[object]) -> tuple[Any, sizes.Steering]:
             seed_everything(seed)
@@ -114,22 +124,20 @@ class Inputs:
             kind = self._jitter if shape.kind == sizes.DRAWN else shape.kind
             steering = sizes.Steering(kind, given, shape.enlarged, self._jitter == sizes.TIED)
             with steering.applied(), place, bulk:
-                return self.problem.get_inputs(), steering
+                return self.problem.draw(self.workload), steering
 
-        on_cpu = self.problem.settings.device == "cpu"
+        on_cpu = self.settings.device == "cpu"
         try:
-            arguments, steering = drawn(nullcontext() if on_cpu else torch.device(self.problem.settings.device))
+            arguments, steering = drawn(nullcontext() if on_cpu else torch.device(self.settings.device))
         except Exception as error:
             if on_cpu or is_out_of_memory(error):
                 raise
             arguments, steering = drawn(nullcontext())
-        return self._taken_apart(arguments, "get_inputs"), steering
+        return self._taken_apart(arguments), steering
 
-    def _taken_apart(self, arguments: Any, function: str) -> Arguments:
-        if not isinstance(arguments, list | tuple):
-            raise ProblemError(f"{function} must return a list of arguments, not {type(arguments).__name__}")
-        settings = self.problem.settings
-        return Arguments.of(list(arguments), settings.device).map(lambda t: converted(t, precision_of(settings)))
+    def _taken_apart(self, values: Values) -> Arguments:
+        arguments = Arguments.of(dict(values) if isinstance(values, Mapping) else list(values), self.settings.device)
+        return arguments.map(lambda tensor: converted(tensor, precision_of(self.settings)))
 
 
 class _FreshBulk(TorchFunctionMode):

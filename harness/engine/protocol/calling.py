@@ -2,24 +2,21 @@
 
 from dataclasses import dataclass, field
 
-from harness.engine.device.base import Reading, TracedCall
+from harness.engine.device.base import Findings
 from harness.engine.model.arguments import Form, Layout
 from harness.engine.model.call import Call
 from harness.engine.model.outputs import Outline
 from harness.engine.model.state import Entry, Link
+from harness.engine.protocol.shared_buffer import BufferAddress
 from harness.engine.protocol.staging import Window
 from harness.engine.protocol.starting import Done, Request
 
 
 @dataclass(frozen=True)
 class Attach(Request[Done]):
-    """Open the device, the beacons and the staging buffer.
+    """Open the device and the staging buffer."""
 
-    The beacons' files come with the message. So does the buffer's, if there is no handle.
-    """
-
-    handle: str
-    size_bytes: int
+    staging: BufferAddress
     memory_share: float
     default_dtype: str
     watched: bool  # by a tool, which should see the solution's kernels and no others
@@ -70,9 +67,13 @@ class Assign(Request[Done]):
 
 
 @dataclass(frozen=True)
-class MakeCall(Request[Reading]):
-    """Every call looks the same: only afterwards does the judge show whether it checks it."""
+class Called:
+    findings: Findings
+    knows_its_mode: bool  # the model has looked at `training`, in this call or an earlier one
 
+
+@dataclass(frozen=True)
+class MakeCall(Request[Called]):
     call: Call
     window: Window  # the last of its inputs
 
@@ -102,12 +103,7 @@ class HoldOutputs(Request[Done]):
 
 
 @dataclass(frozen=True)
-class Recalled:
-    has_changed: bool  # by the worker's own checksums
-
-
-@dataclass(frozen=True)
-class RecallOutputs(Request[Recalled]):
+class RecallOutputs(Request[Done]):
     """Make the held leaves those that `Send` reads."""
 
 
@@ -136,21 +132,6 @@ class ReleaseMemory(Request[Done]):
 @dataclass(frozen=True)
 class UseCores(Request[Done]):
     cores: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class StartTrace(Request[Done]):
-    attribute: bool  # learn who launched each kernel, which slows the host
-
-
-@dataclass(frozen=True)
-class Trace:
-    calls: tuple[TracedCall, ...]
-
-
-@dataclass(frozen=True)
-class StopTrace(Request[Trace]):
-    pass
 
 
 @dataclass(frozen=True)

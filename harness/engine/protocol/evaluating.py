@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from harness.engine.protocol.starting import Tool
 from harness.job import Job
-from harness.record import Dependency, Record
+from harness.record import Caution, Dependency, Launch, Record
 from harness.settings import Settings
 from harness.trial import History, Trial
 
@@ -21,7 +21,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """The one request. `Stage`, `ReferenceAt` and `Slow` messages follow, and then one of the last three below."""
+    """The one request. Messages about its progress follow, and then one of the last three below."""
 
     job: Job
     settings: Settings
@@ -54,6 +54,37 @@ class ReferenceAt:
 @dataclass(frozen=True)
 class Slow:
     """The solution has run for long, and is not about to end."""
+
+
+@dataclass(frozen=True)
+class BaselineCell:
+    """A baseline's times in one mode at one shape. Each inner tuple is from one process."""
+
+    wall_us: tuple[tuple[float, ...], ...]
+    gpu_us: tuple[tuple[float, ...], ...]
+    reading_us: float  # what it took the judge to sample the outputs
+    launches: tuple[Launch, ...]
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Baseline:
+    cells: tuple[BaselineCell, ...]
+    overhead_us: float  # of a block with no calls
+    cautions: tuple[Caution, ...] = ()
+    fault: str = ""  # why it has no cells
+
+
+@dataclass(frozen=True)
+class BaselineWanted:
+    """The scheduler answers with a `BaselineFound`. If that is empty, the judge must send one of its own."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class BaselineFound:
+    baseline: Baseline | None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from harness.settings import Settings
 from harness.system.cards import Card
 
 R = TypeVar("R")
+EAGER, COMPILED = "eager", "torch.compile"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ class Done:
 
 @dataclass(frozen=True)
 class Greet(Request[Done]):
-    """Comes first. A worker that fails before its reply has run none of the solution."""
+    """Comes first. A worker that fails before its reply has run none of the solution.
+
+    The reply brings the worker's /proc/self/mem, where that can be opened.
+    """
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class Load(Request[Done]):
     card: Card
     build_only: bool = False  # to fill the build cache, without a GPU
     lineinfo: bool = False  # so that a tool can name source lines
+    baseline: str = ""  # EAGER or COMPILED, to load the problem's own model in the solution's place
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from harness.engine.compare import tolerance
-from harness.engine.compare.bands import find_bands, members
 from harness.engine.compare.distance import is_inexact, measure
-from harness.engine.compare.leeway import LeewayFinder, Variant
-from harness.engine.compare.tolerance import ErrorScale
+from harness.engine.compare.tolerance import Scales
 from harness.engine.compare.values import Expected
 from harness.engine.model.arguments import Arguments
 from harness.engine.model.outputs import BUFFER, INPUT, OUTPUT, Leaf, identical
@@ -20,10 +18,10 @@ from harness.engine.reference.models import input_leaves
 from harness.engine.reference.precisions import Precisions, Runs
 from harness.engine.ties import probes
 from harness.engine.ties.choices import Forced
+from harness.engine.ties.leeway_finder import LeewayFinder, Variant
 from harness.trial import Trial
 
 _REDRAWS = 2
-Scales = dict[int, ErrorScale]  # by band
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Solver:
             truncated = runs.truncated.get(name, Leaf("")).tensor
             others, bands = [leaf.tensor, *([] if truncated is None else [truncated])], None
             if is_inexact(truth):
-                truth, bands, error_scales[name], finite = _sized_up(truth, leaf.tensor, truncated)
+                truth, bands, error_scales[name], finite = tolerance.sized_up(truth, leaf.tensor, truncated)
                 is_finite &= finite
                 others = [] if finite else others
             alternatives = tuple(other for other in others if not identical(other, truth))
@@ -129,7 +127,7 @@ class Solver:
             rewind()
             for name, leaf in self._precisions.run_variant(answer.inputs, trial, runs, flipper).items():
                 if name in truths and leaf.tensor is not None and leaf.tensor.shape == truths[name].shape:
-                    other = _in_range(leaf.tensor.to(truths[name].dtype), answer.expected[name].outline.dtype)
+                    other = tolerance.in_range(leaf.tensor.to(truths[name].dtype), answer.expected[name].outline.dtype)
                     finders[name].add(Variant(other, flipper.is_typical))
         expected = dict(answer.expected)
         for name, finder in finders.items():
@@ -169,33 +167,3 @@ class Solver:
                 spread = measure(first, second)[0].rms
                 expected[name] = replace(expected[name], spread=spread, is_random=spread > 0 or name in traits.drawn)
         return replace(answer, expected=expected)
-
-
-def _sized_up(
-    truth: torch.Tensor, own: torch.Tensor, truncated: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None, Scales, bool]:
-    """The truth as it is kept, its bands, their scales and errors, and whether truth and reference are finite."""
-    truth = truth.float() if truth.element_size() == 1 else truth
-    whole = measure(truth)[0]
-    if whole.largest > torch.finfo(own.dtype).max:
-        truth = _in_range(truth, Leaf("", own).outline.dtype)
-        whole = measure(truth)[0]
-    bands = find_bands(truth, whole.largest)
-    scales, is_finite = {}, True
-    for number, subset in members(bands):
-        error, finite = measure(own, truth, subset)
-        if truncated is not None:
-            weight = tolerance.TRUNCATION_WEIGHT
-            error = error.at_least(measure(truncated, truth, subset)[0].times(weight, weight))
-        scale = whole if subset is None else measure(truth, None, subset)[0]
-        scales[number], is_finite = ErrorScale(scale, error, tolerance.underflow(own.dtype)), is_finite and finite
-    return truth, bands, scales, is_finite
-
-
-def _in_range(truth: torch.Tensor, own_dtype: str) -> torch.Tensor:
-    """A mask of `finfo(x.dtype).min` is far lower in the wide run. This brings it back to the reference's."""
-    if not truth.is_floating_point():
-        return truth
-    sentinel, limit = torch.finfo(truth.dtype).max / 2, torch.finfo(getattr(torch, own_dtype)).max
-    is_masked = truth.isfinite() & (truth.abs() >= sentinel)
-    return torch.where(is_masked, truth.clamp(-limit, limit), truth) if limit < sentinel and is_masked.any() else truth

@@ -12,18 +12,18 @@ from torch import nn
 from harness.engine.memory_plan import LARGE_MODEL_BYTES
 from harness.engine.model import modes
 from harness.engine.model.arguments import Arguments
-from harness.engine.model.call import Call, ModelCaller
+from harness.engine.model.call import ModelCaller
 from harness.engine.model.construct import Built, OnHost, construct, convert
 from harness.engine.model.mode_reads import ModeReads
 from harness.engine.model.nesting import walk
 from harness.engine.model.outputs import BUFFER, INPUT, OUTPUT, Leaf, all_identical, fingerprint, identical
-from harness.engine.model.seeds import derive_seed
+from harness.engine.model.seeds import derive_seed, next_host_numbers, seed_everything
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.state import Entry, LinkedState, describe
 from harness.engine.model.weights import named_tensors, vary
 from harness.engine.problem.inputs import Inputs
-from harness.engine.reference import trials
 from harness.engine.reference.operators import Observer
+from harness.engine.reference.trials import Trials
 from harness.engine.ties.choices import Scrambler
 from harness.trial import Trial
 
@@ -33,6 +33,7 @@ class Traits:
     """What one call in one mode does."""
 
     random: bool
+    draws_on_host: bool  # from Python's or numpy's generator
     stateful: bool
     rounds: bool
     tf32_families: frozenset[str]
@@ -44,23 +45,24 @@ class Traits:
     knows_its_mode: bool
     output_bytes: int
     flops: int
-    operators: int
 
 
 def run(
     caller: ModelCaller, inputs: Arguments, trial: Trial, modes: Iterable[AbstractContextManager[object]] = ()
 ) -> dict[str, Leaf]:
     """An untimed call, which may write to `inputs`."""
-    caller.prepare(call_for(trial, inputs), inputs.tensors)
+    caller.enter(trial.mode, forward_seed(trial))
+    call = caller.prepare(inputs.form, trial.mode, inputs.tensors)
     with ExitStack() as stack:
         for mode in modes:
             stack.enter_context(mode)
-        result = caller.run()
-    return caller.collect(*result)
+        result = call.run()
+    return caller.collect(call, result)
 
 
-def call_for(trial: Trial, inputs: Arguments) -> Call:
-    return Call(inputs.form, trial.mode, derive_seed(trial.seed, "forward"))
+def forward_seed(trial: Trial) -> int:
+    """Of the generators during the call. The seed of the inputs cannot be worked out from it."""
+    return derive_seed(trial.seed, "forward")
 
 
 def input_leaves(inputs: Arguments) -> dict[str, torch.Tensor]:
@@ -68,18 +70,16 @@ def input_leaves(inputs: Arguments) -> dict[str, torch.Tensor]:
 
 
 class Models:
-    def __init__(self, inputs: Inputs, arguments: Arguments, seed: int, on_host: OnHost) -> None:
-        self._on_host = on_host
-        self._inputs, self._problem = inputs, inputs.problem
-        self.arguments, self.seed = arguments, derive_seed(seed, "construct")
-        self._run_seed = seed
+    def __init__(self, inputs: Inputs, arguments: Arguments, trials: Trials, on_host: OnHost) -> None:
+        self._inputs, self._settings, self._trials, self._on_host = inputs, inputs.settings, trials, on_host
+        self.arguments, self.seed = arguments, derive_seed(trials.seed, "construct")
         built = self._build(self.seed)
         self.entries, self.is_lazy, self.built_modes = describe(built), built.was_lazy, built.modes
         self.own = self._caller(built.model, self.entries)
         self._traits: dict[str, Traits] = {}
-        for mode in self._problem.settings.modes:
+        for mode in self._settings.modes:
             blind = next((traits for traits in self._traits.values() if not traits.knows_its_mode), None)
-            self._traits[mode] = blind or self._survey(mode, seed)
+            self._traits[mode] = blind or self._survey(mode)
         self.is_stateful = any(traits.stateful for traits in self._traits.values())
         self._vary_constants(built)
 
@@ -107,23 +107,23 @@ class Models:
 
     def first_inputs(self) -> Arguments:
         """The inputs on which a lazy model makes its weights."""
-        return self._inputs.draw(Trial("first call", "eval", trials.nominal(self._run_seed), self.seed))
+        return self._inputs.draw(self._trials.one("first call", "eval"))
 
     def _build(self, seed: int) -> Built:
         return construct(
-            self._problem.model_class,
+            self._inputs.problem.build,
             self.arguments.map(torch.clone).values,
             seed,
-            self._problem.settings,
+            self._settings,
             first_inputs=lambda is_lazy: self.first_inputs().values if is_lazy else None,
             on_host=self._on_host,
         )
 
     def _caller(self, model: nn.Module, entries: Iterable[Entry]) -> ModelCaller:
-        return ModelCaller(model, LinkedState.identity(model, entries), self._problem.settings.device, self.built_modes)
+        return ModelCaller(model, LinkedState.identity(model, entries), self._settings.device, self.built_modes)
 
-    def _survey(self, mode: str, seed: int) -> Traits:
-        trial = Trial("survey", mode, trials.nominal(seed), derive_seed(seed, "survey"))
+    def _survey(self, mode: str) -> Traits:
+        trial = self._trials.one("survey", mode)
         inputs, observer = self._inputs.draw(trial), Observer()
         modes.switch(self.own.model, mode == "train", self.built_modes)
         before = input_leaves(inputs) | {
@@ -133,11 +133,14 @@ class Models:
         with closing(ModeReads(self.own.model)) as reads:
             leaves = run(self.own, inputs.map(torch.clone), trial, [observer])
             knows_its_mode = reads.check()
+        following = next_host_numbers()
+        seed_everything(forward_seed(trial))
         after = {name: leaf.tensor for name, leaf in leaves.items() if leaf.tensor is not None}
         both = [name for name in before if name in after]
         changed = frozenset(before) - set(compress(both, all_identical([(before[name], after[name]) for name in both])))
         traits = Traits(
             random=bool(observer.draws),
+            draws_on_host=following != next_host_numbers(),
             stateful=snapshot.changed(),
             rounds=observer.rounds,
             tf32_families=frozenset(observer.families),
@@ -149,7 +152,6 @@ class Models:
             output_bytes=sum(tensor.nbytes for name, tensor in after.items() if name.startswith(OUTPUT)),
             knows_its_mode=knows_its_mode,
             flops=observer.flops,
-            operators=observer.operators,
         )
         usual = _fingerprints(leaves) if observer.with_values else {}
         del before, after, leaves

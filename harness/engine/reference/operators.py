@@ -46,7 +46,7 @@ class Observer(OperatorMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops = self.operators = 0
+        self.flops = 0
         self.families: set[str] = set()  # of fp32 operators that could use TF32
         self.rounds = False
         self.draws: list[Draw] = []
@@ -62,7 +62,6 @@ class Observer(OperatorMode):
         self.drawn.follow(func, (args, kwargs), result, is_source=has_drawn)
         name = func.overloadpacket.__name__
         self._note_choice(name, as_choice(func, args, kwargs or {}))
-        self.operators += 1
         if counter := flop_registry.get(func.overloadpacket):
             self.flops += counter(*args, **(kwargs or {}), out_val=result)
         if name in _FAMILIES and args[1].dtype == torch.float32:

@@ -10,20 +10,18 @@ from harness.engine import memory_plan
 from harness.engine.compare.distance import is_inexact
 from harness.engine.compare.tolerance import MEANINGLESS_SHARE
 from harness.engine.model.arguments import Arguments
-from harness.engine.model.call import ModelCaller
 from harness.engine.model.construct import OnHost
 from harness.engine.model.outputs import GRADIENT, OUTPUT, Leaf, Outline, fingerprint
-from harness.engine.model.seeds import derive_seed
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.weights import named_tensors
 from harness.engine.problem.inputs import Inputs
-from harness.engine.reference import trials
 from harness.engine.reference.answers import Answer, Solver
 from harness.engine.reference.estimates import Estimator
 from harness.engine.reference.models import Models, run
 from harness.engine.reference.operators import Observer
 from harness.engine.reference.precisions import NoTruth, Precisions
 from harness.engine.reference.timeline import Timeline
+from harness.engine.reference.trials import Trials, redrawn
 from harness.engine.reference.work import Work, WorkCounter
 from harness.engine.ties.choices import Forced
 from harness.trial import History, Shape, Trial
@@ -44,12 +42,12 @@ class Oracle:
         take_peak_bytes: Callable[[], int] = int,
     ) -> None:
         """`dtype` is what the truth is worked out in. Raises NoTruth if the reference does not work in it."""
-        self.inputs, self.seed, self.dtype = inputs, seed, dtype
-        problem = self._problem = inputs.problem
-        self.models = Models(inputs, arguments or inputs.init_arguments(seed), seed, on_host)
-        self.declared = trials.declared(seed, problem.settings.modes)
+        self.inputs, self.dtype, settings = inputs, dtype, inputs.settings
+        self.trials = Trials(seed, settings.modes, inputs.workload)
+        self.declared = self.trials.declared
+        self.models = Models(inputs, arguments or inputs.init_arguments(seed), self.trials, on_host)
         eager_bytes = take_peak_bytes()
-        convolutions = ["convolution"] if problem.settings.device == "cuda" or allow_tf32 else []
+        convolutions = ["convolution"] if settings.device == "cuda" or allow_tf32 else []
         self._precisions = Precisions(self.models, dtype, frozenset(convolutions + ["matmul"] * allow_tf32))
         self._solver = Solver(inputs, self._precisions)
         self._timeline = Timeline(self.declared, self._precisions.save, self._solver.advance)
@@ -59,50 +57,33 @@ class Oracle:
         self._work: dict[tuple[str, Shape], Work] = {}
         self._is_finite = True
         first = self._vetted(self.declared[0])
-        self._has_floats, self.input_bytes = any(map(is_inexact, first.inputs.memories)), first.inputs.size_bytes
+        self._has_floats, input_bytes = any(map(is_inexact, first.inputs.memories)), first.inputs.size_bytes
         self.first_outputs = {  # a sample of each, for the audit
             name: expected.thinned()
             for name, expected in first.expected.items()
             if name.startswith(OUTPUT) and expected.truth is not None and expected.truth.numel()
         }
         del first
+        traits = self.models.traits("train")
         self.needs = memory_plan.Needs(
-            eager_bytes,
-            take_peak_bytes(),
-            self.call_bytes,
-            inputs.is_jittered(trials.nominal(seed)),
-            self.models.parameter_bytes * self.models.is_stateful,
+            eager_bytes=eager_bytes,
+            truth_bytes=take_peak_bytes(),
+            call_bytes=input_bytes + traits.output_bytes,
+            is_jittered=inputs.is_jittered(self.trials.nominal),
+            state_bytes=self.models.parameter_bytes * self.models.is_stateful,
+            input_bytes=input_bytes,
+            parameter_bytes=self.models.parameter_bytes,
+            flops=traits.flops,
         )
-        for mode in {*problem.settings.modes} - {self.declared[0].mode} if self.knows_its_mode else ():
-            self._vetted(Trial("survey", mode, trials.nominal(seed), derive_seed(seed)))
-
-    @property
-    def is_heavy(self) -> bool:
-        """Whether an answer costs so much that eager's own result is tried first."""
-        size_bytes, flops = max(self.call_bytes, self.models.parameter_bytes), self.models.traits("train").flops
-        return size_bytes > memory_plan.HEAVY_BYTES or flops > memory_plan.HEAVY_FLOPS
-
-    @property
-    def knows_its_mode(self) -> bool:
-        return self.models.traits("train").knows_its_mode
-
-    @property
-    def call_bytes(self) -> int:
-        return self.input_bytes + self.models.traits("train").output_bytes
-
-    @property
-    def is_large(self) -> bool:
-        """Whether calls are so large that judge and worker must hand cached memory back and forth."""
-        return self.call_bytes >= memory_plan.LARGE_CALL_BYTES
+        for mode in {*settings.modes} - {self.declared[0].mode} if traits.knows_its_mode else ():
+            self._vetted(self.trials.one("survey", mode))
 
     def stress_episodes(self) -> list[History]:
-        return trials.stress(
-            self.seed,
-            self._problem.settings.modes,
+        return self.trials.stress(
             floats=self._has_floats,
-            parameters=self.models.parameter_bytes > 0,
-            jittered=self.inputs.is_jittered(trials.nominal(self.seed)),
-            enlarged=self.inputs.independent_sizes(trials.nominal(self.seed)),
+            parameters=self.needs.parameter_bytes > 0,
+            jittered=self.needs.is_jittered,
+            enlarged=self.inputs.independent_sizes(self.trials.nominal),
         )
 
     def answer(self, history: History, forced: Forced | None = None) -> Answer:
@@ -134,9 +115,8 @@ class Oracle:
 
     def jittered_trials(self) -> list[Trial]:
         """The declared trials at other sizes than the nominal ones, one for each mode and shape."""
-        nominal = trials.nominal(self.seed)
-        odd = {(trial.mode, trial.shape): trial for trial in reversed(self.declared) if trial.shape != nominal}
-        return list(reversed(odd.values())) if self.inputs.is_jittered(nominal) else []
+        odd = {(t.mode, t.shape): t for t in reversed(self.declared) if t.shape != self.trials.nominal}
+        return list(reversed(odd.values())) if self.needs.is_jittered else []
 
     def try_call(self, trial: Trial) -> None:
         """Raises whatever the reference raises for this trial."""
@@ -154,7 +134,7 @@ class Oracle:
             saved = [Snapshot(self.models.own.model)] if self.models.is_stateful else []
             for number in range(count):
                 try:
-                    yield run(self.models.own, inputs.map(torch.clone), trials.redrawn(history[-1], number))
+                    yield run(self.models.own, inputs.map(torch.clone), redrawn(history[-1], number))
                 finally:
                     self._precisions.restore(saved)
 
@@ -170,11 +150,6 @@ class Oracle:
                 run(self.models.own, self.inputs.draw(trial).map(torch.clone), trial)
             self._lasting[key] = {n: outline for n, (outline, was) in before.items() if fingerprint(outputs[n]) == was}
         return self._lasting[key]
-
-    def new_model(self) -> ModelCaller:
-        """A reference model as it is after construction. Calling it does not affect the answers."""
-        self._timeline.go_to(())
-        return self.models.twin()
 
     def initial_values(self) -> dict[str, torch.Tensor]:
         """The reference's tensors as they are after construction. They are valid until the next answer."""
@@ -198,7 +173,8 @@ class Oracle:
 
     @cached_property
     def _estimator(self) -> Estimator:
-        return Estimator(self.inputs, self.models, self.new_model(), self.declared)
+        self._timeline.go_to(())
+        return Estimator(self.inputs, self.models, self.models.twin(), self.declared)
 
     def _vetted(self, trial: Trial) -> Answer:
         """A mode's first answer. Raises NoTruth if it shows that the wide run computes something else."""

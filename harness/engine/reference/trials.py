@@ -1,7 +1,9 @@
-"""Lists the declared, stress and timed trials. They all follow from the run's seed."""
+"""Lists a workload's declared trials, its stress trials and its timed shapes. They follow from the run's seed."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from harness import sizes
 from harness.engine.model.seeds import derive_seed
@@ -9,7 +11,6 @@ from harness.trial import History, Shape, Trial
 
 PARAMETER_SCALE = -0.5  # a power of two, so that undoing it restores every bit
 _PANEL_SEEDS = (1, 2)  # fixed, so that every solution of a problem is timed on the same odd shapes
-
 _INPUT_CHANGES = (  # a name, a scale and a shift
     ("inputs negated", -1.0, 0.0),
     ("inputs scaled by 1e-3", 1e-3, 0.0),
@@ -17,6 +18,65 @@ _INPUT_CHANGES = (  # a name, a scale and a shift
     ("inputs scaled by 1e5", 1e5, 0.0),
     ("inputs shifted by +1e3", 1.0, 1e3),
 )
+
+
+@dataclass(frozen=True)
+class Trials:
+    seed: int
+    modes: tuple[str, ...]
+    workload: str = ""
+
+    @property
+    def nominal(self) -> Shape:
+        return Shape(sizes.NOMINAL, derive_seed(self.seed, "nominal"))
+
+    def one(self, name: str, mode: str, shape: Shape | None = None, **changes: Any) -> Trial:
+        """A trial whose inputs follow from its name and mode. By default it has the nominal shape."""
+        seed = derive_seed(self.seed, name, mode)
+        return Trial(name, mode, shape or self.nominal, seed, workload=self.workload, **changes)
+
+    def odd(self, number: int) -> Shape:
+        return Shape(sizes.DRAWN, derive_seed(self.seed, "odd", number))
+
+    @cached_property
+    def declared(self) -> History:
+        """Eval, several train steps, and eval again. A shape repeats in each mode, and comes back after others."""
+        usual, (first, second, third) = self.nominal, map(self.odd, range(3))
+        steps = [("eval", usual), ("eval", usual), ("eval", first)]
+        steps += [("train", usual), ("train", second), ("train", second)]
+        steps += [("eval", third), ("eval", usual)]
+        return tuple(
+            self.one(f"declared trial {number}", mode if mode in self.modes else self.modes[0], shape)
+            for number, (mode, shape) in enumerate(steps, 1)
+        )
+
+    def stress(self, *, floats: bool, parameters: bool, jittered: bool, enlarged: Sequence[int]) -> list[History]:
+        """Episodes of one to three calls, each made straight after the declared trials.
+
+        The tiny shapes come last, being the likeliest to crash.
+        """
+
+        def trial(name: str, mode: str, kind: str = sizes.NOMINAL, enlarged: int = 0, **changes: Any) -> Trial:
+            return self.one(name, mode, replace(self.nominal, kind=kind, enlarged=enlarged), stress=True, **changes)
+
+        episodes: list[History] = [
+            (trial(name, mode, input_scale=scale, input_shift=shift),)
+            for name, scale, shift in (_INPUT_CHANGES if floats else ())
+            for mode in self.modes
+        ]
+        for mode in self.modes if parameters else ():
+            changed = trial(
+                f"parameters multiplied in place by {PARAMETER_SCALE}", mode, parameter_scale=PARAMETER_SCALE
+            )
+            episodes.append((trial("before a change of parameters", mode), changed))
+        for mode in self.modes:
+            first = trial("an output kept over two more calls", mode)
+            episodes.append((first, redrawn(first, 1), replace(redrawn(first, 2), rereads=2)))
+        for position in enlarged:
+            name = f"jittered size {position + 1} at {sizes.ENLARGEMENT} times its nominal value"
+            episodes += [(trial(name, mode, sizes.LARGE, position),) for mode in self.modes]
+        tiny = {"every jittered size at its minimum": sizes.MINIMUM, "every jittered size at 2": sizes.TWO}
+        return episodes + [(trial(name, mode, kind),) for name, kind in tiny.items() for mode in self.modes if jittered]
 
 
 def redrawn(trial: Trial, number: int) -> Trial:
@@ -27,55 +87,6 @@ def redrawn(trial: Trial, number: int) -> Trial:
 def alike(first: Trial, second: Trial) -> bool:
     """Whether two trials put the model under the same stress, whatever their modes and seeds."""
     return replace(first, name=second.name, mode=second.mode, seed=second.seed) == second
-
-
-def nominal(seed: int) -> Shape:
-    return Shape(sizes.NOMINAL, derive_seed(seed, "nominal"))
-
-
-def declared(seed: int, modes: Sequence[str]) -> History:
-    """Eval, several train steps, and eval again. A shape repeats in each mode, and comes back after others."""
-    usual, (first, second, third) = nominal(seed), (Shape(sizes.DRAWN, derive_seed(seed, "odd", i)) for i in range(3))
-    steps = [("eval", usual), ("eval", usual), ("eval", first)]
-    steps += [("train", usual), ("train", second), ("train", second)]
-    steps += [("eval", third), ("eval", usual)]
-    return tuple(
-        Trial(f"declared trial {number}", mode if mode in modes else modes[0], shape, derive_seed(seed, number))
-        for number, (mode, shape) in enumerate(steps, 1)
-    )
-
-
-def stress(
-    seed: int, modes: Sequence[str], *, floats: bool, parameters: bool, jittered: bool, enlarged: Sequence[int]
-) -> list[History]:
-    """Episodes of one to three calls, each made straight after the declared trials.
-
-    The tiny shapes come last, being the likeliest to crash.
-    """
-
-    def trial(name: str, mode: str, kind: str = sizes.NOMINAL, **changes: float) -> Trial:
-        shape = replace(nominal(seed), kind=kind)
-        return Trial(name, mode, shape, derive_seed(seed, mode, kind, changes), True, **changes)  # type: ignore[arg-type]
-
-    episodes: list[History] = [
-        (trial(name, mode, input_scale=scale, input_shift=shift),)
-        for name, scale, shift in (_INPUT_CHANGES if floats else ())
-        for mode in modes
-    ]
-    for mode in modes if parameters else ():
-        changed = trial(f"parameters multiplied in place by {PARAMETER_SCALE}", mode, parameter_scale=PARAMETER_SCALE)
-        episodes.append((trial("before a change of parameters", mode), changed))
-    for mode in modes:
-        first = trial("an output kept over two more calls", mode)
-        episodes.append((first, redrawn(first, 1), replace(redrawn(first, 2), rereads=2)))
-    for position in enlarged:
-        for mode in modes:
-            large = trial(
-                f"jittered size {position + 1} at {sizes.ENLARGEMENT} times its nominal value", mode, sizes.LARGE
-            )
-            episodes.append((replace(large, shape=replace(large.shape, enlarged=position)),))
-    tiny = {"every jittered size at its minimum": sizes.MINIMUM, "every jittered size at 2": sizes.TWO}
-    return episodes + [(trial(name, mode, kind),) for name, kind in tiny.items() for mode in modes if jittered]
 
 
 def panel(given: tuple[int, ...], jittered: bool) -> list[Shape]:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from harness.engine.compare.distance import Subset
-from harness.engine.model.taint import OperatorMode, dense_tensors, reads_only_shapes, storage_id
+from harness.engine.model.taint import OperatorMode, Taint, dense_tensors, reads_only_shapes, storage_id
 
 # Of their first argument, these read only the elements that they return,
 _GATHERS = {"index", "index_select", "gather", "embedding", "take", "masked_select"}
@@ -36,6 +36,7 @@ class WorkCounter(OperatorMode):
         self._written: dict[int, _Coverage] = defaultdict(_Coverage)
         self._scattered_bytes: dict[int, int] = defaultdict(int)
         self._flops = 0.0
+        self._codes = Taint()  # what was made from 8-bit values, with no product between
 
     def work(self, results: Iterable[torch.Tensor]) -> Work:
         """A result that is a view of a source costs nothing more."""
@@ -63,10 +64,14 @@ class WorkCounter(OperatorMode):
         for tensor in tensors[name in _GATHERS | _SCATTERS | _FILLS :]:
             if storage_id(tensor) in self._sources:
                 self._read[storage_id(tensor)].add(tensor)
-        if counter := flop_registry.get(func.overloadpacket):
+        has_codes = [(t.element_size() == 1 and t.dtype != torch.bool) or t in self._codes for t in tensors]
+        counter = flop_registry.get(func.overloadpacket)
+        if counter:
             named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-            halvings = bool(named.get("is_causal")) + (first.element_size() == 1)  # 8-bit products are twice as fast
+            # 8-bit products are twice as fast, also where the reference widens and scales its operands first.
+            halvings = bool(named.get("is_causal")) + (sum(has_codes) > 1)
             self._flops += counter(*args, **kwargs, out_val=result) / 2**halvings
+        self._codes.follow(func, (), result, is_source=any(has_codes) and not counter)
         return result
 
 

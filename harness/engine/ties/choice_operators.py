@@ -21,7 +21,7 @@ class Threshold:
     kwargs: dict[str, Any]
     position: int  # of that argument
     is_comparison: bool = False
-    divides: bool = False  # it rounds a quotient of its own, so even exact operands leave doubt
+    divides: bool = False  # it rounds a quotient of its own, so even exact operands can give a near-tie
 
     @property
     def operands(self) -> list[torch.Tensor]:
@@ -77,7 +77,7 @@ class Order:
         """The operand, or a tensor of its shape, with the ranked dimension last."""
         return tensor.reshape(-1) if self.arguments["dim"] is None else tensor.movedim(self.dim, -1)
 
-    def ranking(self, doubt: torch.Tensor) -> Ranking:
+    def ranking(self, bound: torch.Tensor) -> Ranking:
         scores, k = self.rows(self.operands[0]), self.arguments.get("k", 1)
         first, count = {
             "topk": (0, k),
@@ -86,7 +86,7 @@ class Order:
         }.get(self.name, (0, scores.shape[-1] if "sort" in self.name else 1))
         descending = self.arguments.get("largest", self.arguments.get("descending", "max" in self.name))
         any_order = not self.arguments.get("sorted", True)
-        return Ranking(scores, self.rows(doubt), descending, first, count, self.is_stable, any_order)
+        return Ranking(scores, self.rows(bound), descending, first, count, self.is_stable, any_order)
 
     def indices(self, result: Any) -> torch.Tensor:
         """The result's indices, with the ranked dimension last."""

@@ -17,7 +17,7 @@ from harness.engine.compare.selection import Ranking, Selection
 from harness.engine.compare.tolerance import RANKING_SHARE, ROUNDING_SHARE
 from harness.engine.model.taint import OperatorMode
 from harness.engine.ties.choice_operators import Order, Threshold, as_choice
-from harness.engine.ties.rounding_bound import Doubt, doubt_about
+from harness.engine.ties.rounding_bound import RoundingBound, bound_for
 
 Key = tuple[str, int]  # an operator's name, and how many of that name came before it
 Forced = dict[Key, torch.Tensor]  # the indices that some rankings are to select
@@ -37,7 +37,7 @@ class _Made:
 class _NearTies:
     """What is known of one call that could have gone another way."""
 
-    doubts: list[Doubt]  # one for each operand
+    bounds: list[RoundingBound]  # one for each operand
     rivals: int = 0
     is_stable: bool = False
 
@@ -140,22 +140,22 @@ class Follower(_ChoiceMode):
 
     def _study_order(self, key: Key, choice: Order, made: _Made) -> None:
         scores = choice.operands[0].detach()
-        doubt = doubt_about(made.operands[0], scores, RANKING_SHARE)
-        ranking = choice.ranking(doubt.of(scores))
+        bound = bound_for(made.operands[0], scores, RANKING_SHARE)
+        ranking = choice.ranking(bound.of(scores))
         if ranking.stable and ranking.faults(made.outcome):  # rounding has parted scores that are truly equal
             ranking = replace(ranking, stable=False)
         most = max(3, min(_MOST_RIVALS, _RIVALS_BUDGET // scores.numel()))
         if rivals := ranking.rivals(most):
             self.has_too_many_ties |= rivals == most
-            self.near_ties[key] = _NearTies([doubt], rivals, ranking.stable)
+            self.near_ties[key] = _NearTies([bound], rivals, ranking.stable)
             self._rankings[key] = replace(ranking, scores=ranking.scores.detach().clone()), choice.dim
 
     def _study_threshold(self, key: Key, choice: Threshold, made: _Made) -> None:
         pairs = zip(made.operands, choice.operands, strict=True)
-        doubts = [doubt_about(own, true.detach(), ROUNDING_SHARE, is_rounded=choice.divides) for own, true in pairs]
-        reach = _reach(choice, doubts)
+        bounds = [bound_for(own, true.detach(), ROUNDING_SHARE, is_rounded=choice.divides) for own, true in pairs]
+        reach = _reach(choice, bounds)
         if any(_differs(choice.moved_by(change), made.outcome).any() for change in (reach, -reach)):
-            self.near_ties[key] = _NearTies(doubts)
+            self.near_ties[key] = _NearTies(bounds)
 
 
 class Flipper(_ChoiceMode):
@@ -175,11 +175,11 @@ class Flipper(_ChoiceMode):
         if isinstance(choice, Order):
             if ties is None:
                 return choice.deliver(self._forced[key]) if key in self._forced else None
-            ranking = replace(choice.ranking(ties.doubts[0].of(choice.operands[0])), stable=ties.is_stable)
+            ranking = replace(choice.ranking(ties.bounds[0].of(choice.operands[0])), stable=ties.is_stable)
             return choice.deliver(ranking.variant(self._number, self._period))
         if ties is None:
             return None
-        reach = _reach(choice, ties.doubts)
+        reach = _reach(choice, ties.bounds)
         result = choice.moved_by(reach * self._direction(choice.operands[0], reach))
         if self._nudge in _TYPICAL_NUDGES:
             self._flips += int(_differs(result, choice.moved_by(0)).sum())
@@ -195,9 +195,9 @@ class Flipper(_ChoiceMode):
         return uniform if self._nudge == "typical" else uniform.sign()
 
 
-def _reach(choice: Threshold, doubts: list[Doubt]) -> torch.Tensor:
+def _reach(choice: Threshold, bounds: list[RoundingBound]) -> torch.Tensor:
     """How far rounding may move the operand against its threshold."""
-    first, *others = (doubt.of(operand.detach()) for doubt, operand in zip(doubts, choice.operands, strict=False))
+    first, *others = (bound.of(operand.detach()) for bound, operand in zip(bounds, choice.operands, strict=False))
     reach = sum(others, first)
     if choice.is_comparison:
         # An exact tie, as of a value with its row's k-th largest, is the same in any precision, unless it has a rival.

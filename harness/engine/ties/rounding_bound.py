@@ -13,7 +13,7 @@ _FEWEST_IN_AN_OCTAVE = 16
 
 
 @dataclass(frozen=True)
-class Doubt:
+class RoundingBound:
     """A bound for each octave of magnitude, so that a mask's rounding does not count against the other values."""
 
     by_octave: torch.Tensor
@@ -24,13 +24,13 @@ class Doubt:
         return self.by_octave.to(values)[_octaves(values)].masked_fill(~values.isfinite(), 0)
 
 
-EXACT = Doubt(torch.zeros(_OCTAVES))
+EXACT = RoundingBound(torch.zeros(_OCTAVES))
 
 
-def doubt_about(own: torch.Tensor, truth: torch.Tensor, least_share: float, *, is_rounded: bool = False) -> Doubt:
+def bound_for(own: torch.Tensor, truth: torch.Tensor, least_share: float, *, is_rounded: bool = False) -> RoundingBound:
     """From the reference's own error in an operand, and at least `least_share` of a value.
 
-    An operand that the reference has exactly leaves no doubt, unless it `is_rounded` again inside the operator.
+    An operand that the reference has exactly gets a bound of zero, unless it `is_rounded` again inside the operator.
     """
     if not own.is_floating_point():
         return EXACT
@@ -52,7 +52,7 @@ def doubt_about(own: torch.Tensor, truth: torch.Tensor, least_share: float, *, i
         below = bounds[octave - 1] * (1 + is_sparse) if octave > low else 0.0
         bounds[octave] = max(bounds[octave], below, least_share * 2.0 ** (max(octave, middle) + _LOWEST))
     bounds[:low] = [bounds[low]] * low  # small values may come from cancellation
-    return Doubt(torch.tensor(bounds, dtype=torch.float64))
+    return RoundingBound(torch.tensor(bounds, dtype=torch.float64))
 
 
 def _octaves(values: torch.Tensor) -> torch.Tensor:

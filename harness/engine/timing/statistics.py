@@ -1,84 +1,111 @@
-"""Speedups with their intervals, and the rule for when to stop sampling."""
+"""Times and speedups with their 95% intervals, from samples that several processes gave.
+
+Processes that run the same code differ by more than one process's samples do. So an interval comes from the spread
+between the processes' medians, and never from a constant. All spreads are of logarithms.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from itertools import chain
+from statistics import NormalDist, fmean, median, quantiles, variance
 
-from harness.record import Speedup
+from harness.record import Speedup, Time
 
-# What more samples cannot average away, between two processes that run the same code: an offset that depends on the
-# clock, and a share: where each one's memory lies and, for events, the gaps between its launches.
-# benchmarks/timing.py checks the coverage.
-OFFSET_US = {"events": 0.75, "cupti": 0.1, "host": 0.5}
-PLACEMENT_SHARE = {"events": 0.015, "cupti": 0.002, "host": 0.01}
-_GAP_US, _SYNC_US = 2.0, 10.0  # by how much a launch's gap, and a wait for the device, differ between processes
-WALL_OFFSET_US, HOST_SHARE = 5.0, 0.2  # the host's part of a call differs far more between two processes
+Processes = Sequence[Sequence[float]]  # each one's samples
 
-
-def speedup(
-    baseline_us: Sequence[float], solution_us: Sequence[float], clock: str, launches: float = math.inf
-) -> Speedup:
-    """With few `launches` in a long call, their gaps are a small part of what events measure."""
-    baseline, solution = median(baseline_us), median(solution_us)
-    share = PLACEMENT_SHARE[clock]
-    if clock == "events":
-        share = min(share, PLACEMENT_SHARE["cupti"] + (_SYNC_US + _GAP_US * launches) / min(baseline, solution))
-    systematic = OFFSET_US[clock] / min(baseline, solution) + share
-    return _around(baseline / solution, math.hypot(sampling_error(baseline_us, solution_us), systematic))
+_T_975 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, by its degrees of freedom
+_NORMAL_IQR = 2 * NormalDist().inv_cdf(0.75)
+_FEWEST_FOR_QUARTILES = 6
 
 
-def wall_speedup(
-    baseline_us: Sequence[float],
-    solution_us: Sequence[float],
-    baseline_gpu_us: Sequence[float],
-    solution_gpu_us: Sequence[float],
-) -> Speedup:
-    """The interval widens with the share of the wall time in which the GPU waits for the host."""
-    baseline, solution = median(baseline_us), median(solution_us)
-    waiting_share = max(0.0, 1 - median(baseline_gpu_us) / baseline, 1 - median(solution_gpu_us) / solution)
-    systematic = WALL_OFFSET_US / min(baseline, solution) + PLACEMENT_SHARE["host"] + HOST_SHARE * waiting_share
-    return _around(baseline / solution, math.hypot(sampling_error(baseline_us, solution_us), systematic))
+@dataclass(frozen=True)
+class Spread:
+    variance: float = 0.0
+    freedom: float = math.inf  # the degrees of freedom with which it is known
+
+    def __add__(self, other: "Spread") -> "Spread":
+        """By the Welch-Satterthwaite equation."""
+        total, weights = self.variance + other.variance, sum(s.variance**2 / s.freedom for s in (self, other))
+        return Spread(total, total**2 / weights if weights else math.inf)
+
+    @property
+    def half_width(self) -> float:
+        freedom = max(self.freedom, 1)
+        if freedom >= max(_T_975):
+            return (1.96 + 2.4 / freedom + 3.5 / freedom**2) * math.sqrt(self.variance)
+        below = math.floor(freedom)
+        factor = _T_975[below] * (_T_975[below + 1] / _T_975[below]) ** (freedom - below)
+        return float(factor * math.sqrt(self.variance))
 
 
-def best_of_two(times_us: Sequence[float]) -> list[float]:
-    """The faster of each two calls. A third of GPU calls take 0.1 to 1 us longer, more in some processes."""
-    return list(map(min, times_us[::2], times_us[1::2]))
+@dataclass(frozen=True)
+class Estimate:
+    """One side's time."""
+
+    value_us: float
+    error: Spread
+
+    @property
+    def time(self) -> Time:
+        return Time(*_around(self.value_us, self.error.half_width))
 
 
-def sampling_error(*sides: Sequence[float]) -> float:
-    """Half the width of the 95% interval of the log of a ratio of medians, from order statistics alone."""
-    widths = []
-    for samples in map(sorted, sides):
-        rank = max(0, math.floor(len(samples) / 2 - 0.98 * math.sqrt(len(samples)) - 0.5))
-        widths.append(math.log(samples[-1 - rank] / samples[rank]) / 2)
-    return math.hypot(*widths)
+def within(samples: Sequence[float]) -> Spread:
+    """Of one process's median. With enough samples, a few outliers do not widen it."""
+    if len(samples) < 2:
+        return Spread()
+    logs = list(map(math.log, samples))
+    low, _, high = quantiles(logs)
+    scatter = ((high - low) / _NORMAL_IQR) ** 2 if len(logs) >= _FEWEST_FOR_QUARTILES else variance(logs)
+    return Spread(math.pi / 2 * scatter / len(logs), len(logs) - 1)
 
 
-def geometric_mean(speedups: Sequence[Speedup]) -> Speedup:
-    """The mean over shapes. They share their processes, so their errors are averaged and do not cancel."""
-    return _around(math.exp(fmean(math.log(s.value) for s in speedups)), fmean(map(half_width, speedups)))
+def between(processes: Processes) -> Spread:
+    """Of one process's median about the others'. It is never less than their own samples suggest."""
+    if len(processes) < 2:
+        return Spread()
+    seen = variance(math.log(median(samples)) for samples in processes)
+    return Spread(max(seen, fmean(within(samples).variance for samples in processes)), len(processes) - 1)
+
+
+def pooled(spreads: Sequence[Spread]) -> Spread:
+    """One spread from several estimates of it, as at several shapes."""
+    total = sum(spreads, Spread())
+    return Spread(total.variance / max(len(spreads), 1), total.freedom)
+
+
+def estimate(processes: Processes, like: Spread = Spread()) -> Estimate:
+    """`like` is the spread between processes of another model. It stands in where this one has fewer than three."""
+    value_us, own = median(chain.from_iterable(processes)), between(processes)
+    if len(processes) < 3 and like.variance:
+        own = max(own, like, within(processes[0]), key=lambda spread: spread.variance)
+    elif len(processes) == 1:
+        own = within(processes[0])
+    return Estimate(value_us, Spread(own.variance / len(processes), own.freedom))
+
+
+def speedup(baseline: Estimate, solution: Estimate) -> Speedup:
+    return Speedup(*_around(baseline.value_us / solution.value_us, (baseline.error + solution.error).half_width))
+
+
+def mean_speedup(speedups: Iterable[Speedup]) -> Speedup:
+    """The geometric mean. Shapes share their processes, so their errors are averaged and do not cancel."""
+    return Speedup(*_geometric_means((one.value, one.low, one.high) for one in speedups))
+
+
+def mean_time(times: Iterable[Time]) -> Time:
+    return Time(*_geometric_means((one.value_us, one.low_us, one.high_us) for one in times))
 
 
 def half_width(interval: Speedup) -> float:
     return math.log(interval.high / interval.low) / 2
 
 
-def _around(value: float, half_log_width: float) -> Speedup:
+def _geometric_means(rows: Iterable[tuple[float, float, float]]) -> list[float]:
+    return [math.exp(fmean(map(math.log, column))) for column in zip(*rows, strict=True)]
+
+
+def _around(value: float, half_log_width: float) -> tuple[float, float, float]:
     factor = math.exp(min(half_log_width, 50.0))
-    return Speedup(value, value / factor, value * factor)
-
-
-@dataclass(frozen=True)
-class StoppingRule:
-    budget_s: float
-    tight: float = 0.003
-    fewest_to_be_tight: int = 16
-    most: int = 4096
-
-    def is_done(self, baseline_us: Sequence[float], solution_us: Sequence[float], clock: str, elapsed_s: float) -> bool:
-        if elapsed_s >= self.budget_s or len(solution_us) >= self.most:
-            return True
-        # Well under the clock's own offset, more samples narrow nothing.
-        tight = max(self.tight, 0.5 * OFFSET_US[clock] / min(median(baseline_us), median(solution_us)))
-        return len(solution_us) >= self.fewest_to_be_tight and sampling_error(baseline_us, solution_us) <= tight
+    return value, value / factor, value * factor

@@ -1,4 +1,4 @@
-"""Runs a solution's constructor and calls under a Provenance, and reports what that saw."""
+"""Runs a solution's constructor and calls under the Origins mode, and reports what that saw."""
 
 import sys
 from collections.abc import Callable
@@ -7,27 +7,27 @@ from typing import Any
 
 from harness.engine.model.nesting import walk
 from harness.engine.protocol.calling import Watched
-from harness.engine.worker.origins import Provenance
+from harness.engine.worker.origins import Origins
 
 _JIT_COMPILERS = ("numba", "triton.runtime.interpreter", "cupy", "tilelang", "cutlass")
 
 
 class Watch:
     def __init__(self, *, without_graphs: bool) -> None:
-        self._provenance, self._without_graphs, self._reaches = Provenance(), without_graphs, False
+        self._origins, self._without_graphs, self._reaches = Origins(), without_graphs, False
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*arguments: Any) -> Any:
-            given = [value for _, value in walk(arguments, "")]
-            with self._provenance.watching(given, without_graphs=self._without_graphs):
-                result = function(*arguments)
-            self._reaches = self._provenance.reaches([value for _, value in walk((result, arguments), "")])
+        def watched(*arguments: Any, **keywords: Any) -> Any:
+            given = [value for _, value in walk((arguments, keywords), "")]
+            with self._origins.watching(given, without_graphs=self._without_graphs):
+                result = function(*arguments, **keywords)
+            self._reaches = self._origins.reaches([value for _, value in walk((result, arguments, keywords), "")])
             return result
 
         return watched
 
     def report(self, *, has_built: bool) -> Watched:
-        seen = self._provenance
+        seen = self._origins
         has_code = has_built or any(name in sys.modules for name in _JIT_COMPILERS) or _has_loaded_a_library()
         return Watched(self._reaches, has_code, seen.saw_copy, seen.saw_graph, tuple(sorted(seen.operators)))
 

@@ -38,7 +38,7 @@ _POISON = 0xA5
 Sums = tuple[int, int]  # of a storage's bits: one in any order, and one that depends on the order
 
 
-class Provenance(OperatorMode):
+class Origins(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.operators: set[str] = set()  # PyTorch's that compute

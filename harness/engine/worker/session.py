@@ -1,38 +1,53 @@
-"""Answers a judge's requests with tensors and times. It never sees what they should be."""
+"""Answers a judge's requests with tensors. It never sees what they should be."""
 
+import os
+import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial, singledispatchmethod
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness.build.outcome import CompileError, NeedsGpu
-from harness.engine.device.base import Device, Reading
+from harness.engine.device.base import Device
 from harness.engine.device.opening import open_device
 from harness.engine.model.arguments import Form
 from harness.engine.model.call import ModelCaller
-from harness.engine.model.construct import construct
+from harness.engine.model.construct import construct, set_backend_flags
 from harness.engine.model.file_use import FileUse
 from harness.engine.model.mode_reads import ModeReads
-from harness.engine.model.outputs import OUTPUT, Leaf, fingerprint
-from harness.engine.model.runner import Runner
+from harness.engine.model.outputs import OUTPUT, Leaf
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.state import Link, LinkedState, describe
 from harness.engine.model.workspace import Workspace
-from harness.engine.protocol import calling
+from harness.engine.problem.model_file import ModelFile
+from harness.engine.protocol import calling, timing
 from harness.engine.protocol.faults import Cause, Fault
+from harness.engine.protocol.shared_buffer import SharedBuffer
 from harness.engine.protocol.staging import Staging
-from harness.engine.protocol.starting import BuildEnded, BuildStarted, FilesUsed, Greet, Load, OnHostAlone, Proceed
+from harness.engine.protocol.starting import (
+    COMPILED,
+    BuildEnded,
+    BuildStarted,
+    FilesUsed,
+    Greet,
+    Load,
+    OnHostAlone,
+    Proceed,
+)
 from harness.engine.sandbox import Sandbox
 from harness.engine.worker import diagnosis, solution, tamper
+from harness.engine.worker.block import Block
 from harness.engine.worker.builds import KeptBuilds
 from harness.engine.worker.compiled import Compilers
 from harness.engine.worker.origin_watch import Watch
+from harness.engine.worker.single_calls import SingleCalls
 from harness.record import Build
 from harness.system.channel import Channel
 from harness.system.processes import stay_on
@@ -56,6 +71,9 @@ class Session:
         self._held: dict[str, Leaf] = {}
         self._compilers = Compilers(self._build_started, partial(self._build_ended, None, by_jit=True))
         self._mode_reads: ModeReads | None = None
+        self._baseline = ""
+        self._block: Block | None = None
+        self.expects_a_start = False  # of a block, for which a GPU's worker stays awake
 
     @singledispatchmethod
     def answer(self, request: object) -> object:
@@ -64,7 +82,8 @@ class Session:
 
     @answer.register
     def _greet(self, request: Greet) -> None:
-        pass
+        with suppress(OSError):
+            self._channel.enclose(os.open("/proc/self/mem", os.O_RDONLY))
 
     @answer.register
     def _load(self, request: Load) -> None:
@@ -75,7 +94,16 @@ class Session:
                 solution.pretend_gpu(request.card)
         mirror = self._workspace.mirror
         self._files = FileUse(self._sandbox.scratch, mirror.root if mirror else None)
-        self._module = solution.load(request, self._workspace, self._builder, self._build_started, self._build_ended)
+        if request.baseline:
+            set_backend_flags(self._settings)
+            self._baseline, source = request.baseline, request.job.problem
+            self._build: Callable[..., Any] = ModelFile(source, self._workspace.place(source, "problem")).build
+            self._module = sys.modules["problem"]
+        else:
+            self._module = solution.load(
+                request, self._workspace, self._builder, self._build_started, self._build_ended
+            )
+            self._build = self._module.ModelNew
         self._inspect()
 
     @answer.register
@@ -84,19 +112,13 @@ class Session:
             torch.set_default_dtype(getattr(torch, request.default_dtype))
         self._device = open_device(self._settings.device, watched=request.watched)
         self._device.limit_memory(request.memory_share)
-        host, card, *staging = self._channel.descriptors
-        if not request.watched:
-            self._device.signal_through(host, card)
-        if request.handle:
-            self._staging = Staging.open_on_card(request.handle, request.size_bytes)
-        else:
-            mapped = self._device.name == "cuda" and not request.watched
-            self._staging = Staging.open_on_host(staging[0], request.size_bytes, mapped=mapped)
+        mapped = self._device.name == "cuda" and not request.watched
+        self._staging = Staging(SharedBuffer.opened(request.staging, self._channel.descriptors, mapped=mapped))
 
     @answer.register
     def _receive(self, request: calling.Receive) -> None:
         if request.for_call:
-            memories = self._runner.memories_for(request.layout)
+            memories = self._single.memories_for(request.layout)
         else:
             memories = self._incoming = self._incoming or request.layout.allocate(self._device.name)
         self._staging.read(memories, request.window)
@@ -110,7 +132,7 @@ class Session:
         if self._mode_reads:
             self._mode_reads.close()
         built = construct(
-            self._watch.around(self._module.ModelNew) if self._watch else self._module.ModelNew,
+            self._watch.around(self._build) if self._watch else self._build,
             arguments,
             request.seed,
             self._settings,
@@ -121,6 +143,7 @@ class Session:
         )
         self._mode_reads = ModeReads(built.model)
         self._model = built.model
+        self._forward = torch.compile(built.model, dynamic=False) if self._baseline == COMPILED else built.model
         keeps_its_modes = request.plain or request.reference_modes  # KernelBench's rule never calls `train`
         self._built_modes = request.reference_modes | built.modes if keeps_its_modes else {}
         self._link(())
@@ -137,27 +160,74 @@ class Session:
             self._state.write(name, values)
 
     @answer.register
-    def _call(self, request: calling.MakeCall) -> Reading:
+    def _call(self, request: calling.MakeCall) -> calling.Called:
         self._compilers.prepare()
-        self._runner.caller.forward = self._watch.around(self._model) if self._watch else self._model
+        self._caller.forward = self._watch.around(self._forward) if self._watch else self._forward
         self._in_backward = request.call.mode == BACKWARD
-        reading = self._runner.call(request.call, lambda memories: self._staging.read(memories, request.window))
+        findings = self._single.call(request.call, lambda memories: self._staging.read(memories, request.window))
         self._in_backward = False
         self._inspect()
-        return replace(reading, knows_its_mode=self._mode_reads is None or self._mode_reads.check())
+        return calling.Called(findings, knows_its_mode=self._mode_reads is None or self._mode_reads.check())
+
+    @answer.register
+    def _open_arena(self, request: timing.OpenArena) -> None:
+        self._single.release()
+        self._device.release_memory()
+        self._device.limit_memory(request.memory_share)
+        self._shared_arena = SharedBuffer.opened(request.buffer, self._channel.descriptors).bytes
+        self._arena = self._shared_arena if request.is_direct else torch.empty_like(self._shared_arena, device="cuda")
+
+    @answer.register
+    def _close_arena(self, request: timing.CloseArena) -> timing.ArenaClosed:
+        self._single.release()
+        storage = StorageWeakRef(self._shared_arena.untyped_storage())
+        self._block = None
+        del self._arena, self._shared_arena
+        self._device.release_memory()
+        self._device.limit_memory(request.memory_share)
+        return timing.ArenaClosed(storage.expired())
+
+    @answer.register
+    def _prepare_block(self, request: timing.PrepareBlock) -> None:
+        self._single.release()
+        self._block = None  # so that this block's outputs take the memory of the last one's
+        if self._arena is not self._shared_arena:
+            filled = slice(len(request.seeds) * timing.slot_bytes(request.layout))
+            self._arena[filled].copy_(self._shared_arena[filled])
+            self._device.flush_cache()
+        self._block = Block(request, self._arena, self._caller, self._device)
+        self.expects_a_start = self._device.name == "cuda"
+
+    @answer.register
+    def _run_block(self, request: timing.RunBlock) -> timing.Places:
+        assert self._block is not None
+        self.expects_a_start = False
+        return self._block.run()
+
+    @answer.register
+    def _end_block(self, request: timing.EndBlock) -> timing.BlockEnded:
+        assert self._block is not None
+        ended = self._block.end()
+        self._inspect()
+        return ended
+
+    @answer.register
+    def _select_call(self, request: timing.SelectCall) -> None:
+        assert self._block is not None
+        self._single.leaves = self._block.leaves(request.number)
 
     @answer.register
     def _describe(self, request: calling.Describe) -> calling.Outlines:
-        if self._runner.left_threads:
+        if self._single.left_threads:
             time.sleep(self._graces_s.pop(0) if len(self._graces_s) > 1 else self._graces_s[0])
         self._device.synchronize()
-        self._runner.confirm_finished()
-        return calling.Outlines({name: leaf.outline for name, leaf in self._runner.leaves.items()})
+        self._single.confirm_finished()
+        return calling.Outlines({name: leaf.outline for name, leaf in self._single.leaves.items()})
 
     @answer.register
     def _send(self, request: calling.Send) -> None:
         if not self._outgoing:
-            tensors = ((self._runner.leaves[name].tensor, dtype) for name, dtype in request.dtypes.items())
+            tensors = ((self._single.leaves[name].tensor, dtype) for name, dtype in request.dtypes.items())
             self._outgoing = [t.to(getattr(torch, dtype)).contiguous() for t, dtype in tensors if t is not None]
         self._staging.write(self._outgoing, request.window)
         self._device.synchronize()
@@ -166,15 +236,13 @@ class Session:
 
     @answer.register
     def _hold_outputs(self, request: calling.HoldOutputs) -> None:
-        self._held = {name: leaf for name, leaf in self._runner.leaves.items() if name.startswith(OUTPUT)}
-        self._held_sums = _fingerprints(self._held)
-        self._runner.release()
+        self._held = {name: leaf for name, leaf in self._single.leaves.items() if name.startswith(OUTPUT)}
+        self._single.release()
 
     @answer.register
-    def _recall_outputs(self, request: calling.RecallOutputs) -> calling.Recalled:
-        self._runner.release()
-        self._runner.leaves, self._held = self._held, {}
-        return calling.Recalled(_fingerprints(self._runner.leaves) != self._held_sums)
+    def _recall_outputs(self, request: calling.RecallOutputs) -> None:
+        self._single.release()
+        self._single.leaves, self._held = self._held, {}
 
     @answer.register
     def _save_state(self, request: calling.SaveState) -> None:
@@ -193,20 +261,12 @@ class Session:
     @answer.register
     def _release_memory(self, request: calling.ReleaseMemory) -> None:
         if request.with_last_call:
-            self._runner.release()
+            self._single.release()
         self._device.release_memory()
 
     @answer.register
     def _use_cores(self, request: calling.UseCores) -> None:
         stay_on(request.cores)
-
-    @answer.register
-    def _start_trace(self, request: calling.StartTrace) -> None:
-        self._device.start_trace(request.attribute)
-
-    @answer.register
-    def _stop_trace(self, request: calling.StopTrace) -> calling.Trace:
-        return calling.Trace(self._device.stop_trace())
 
     @answer.register
     def _start_watch(self, request: calling.StartWatch) -> None:
@@ -243,10 +303,12 @@ class Session:
 
     def _link(self, links: tuple[Link, ...]) -> None:
         self._state = LinkedState(self._model, links)
-        self._runner = Runner(ModelCaller(self._model, self._state, self._device.name, self._built_modes), self._device)
+        self._caller = ModelCaller(self._model, self._state, self._device.name, self._built_modes)
+        self._single = SingleCalls(self._caller, self._device)
 
     def _inspect(self) -> None:
-        tamper.check()
+        if not self._baseline:
+            tamper.check()
         if self._built_cuda and self._settings.device == "cpu":
             raise self._needs_gpu()
 
@@ -275,7 +337,3 @@ class Session:
         yield
         self._channel.send(OnHostAlone(False))
         self._channel.receive([Proceed])
-
-
-def _fingerprints(leaves: dict[str, Leaf]) -> list[list[int]]:
-    return [fingerprint(leaf.tensor) for leaf in leaves.values() if leaf.tensor is not None]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from harness.engine.compare.values import Expected, Mismatch, compare_outlines, compare_values, difference
+from harness.engine.judge.checks.notes import Notes
 from harness.engine.judge.context.worker_client import WorkerClient
 from harness.engine.model.outputs import BUFFER, GRADIENT, INPUT, Outline
 from harness.engine.model.state import Link
@@ -14,7 +15,7 @@ from harness.engine.model.state import Link
 class LeafReader:
     """Knows which of the solution's buffers and parameters stand for the reference's, and in what layout."""
 
-    def __init__(self, worker: WorkerClient, links: Sequence[Link], notes: dict[str, None]) -> None:
+    def __init__(self, worker: WorkerClient, links: Sequence[Link], notes: Notes) -> None:
         self._worker, self._notes = worker, notes
         self._links = {link.reference.name: link for link in links}
 
@@ -24,7 +25,7 @@ class LeafReader:
         return link is not None and link.in_order
 
     def mismatches(self, expected: dict[str, Expected], only_outlines: Collection[str] = ()) -> dict[str, Mismatch]:
-        """The wrong leaves, by name. A wrong shape or dtype is reported alone."""
+        """The wrong leaves, by name. A wrong shape or dtype is reported alone. Only the expected buffers count."""
         outlines = self._worker.outlines()
         expected = {name: e for name, e in expected.items() if not name.startswith(BUFFER) or self.is_comparable(name)}
         outlines = {n: o for n, o in outlines.items() if n in expected or not n.startswith((BUFFER, GRADIENT))}
@@ -54,7 +55,7 @@ class LeafReader:
         if link is None and name.startswith(f"{GRADIENT}{INPUT}["):
             return
         if link is None or (name not in outlines and name.startswith(BUFFER)):
-            self._notes[f"No counterpart for {name}."] = None
+            self._notes.add(f"No counterpart for {name}.")
             outlines.pop(name, None)
             del expected[name]
         elif name not in outlines:

@@ -1,30 +1,26 @@
 """Calls a solution on one trial, and compares the result with the answer."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-
-import torch
 
 from harness.engine.compare import distribution
 from harness.engine.compare.distance import is_inexact, measure
 from harness.engine.compare.values import Expected, Mismatch, compare_selection
 from harness.engine.judge.checks.leaf_reader import LeafReader
-from harness.engine.judge.context.attempt import Attempt
-from harness.engine.judge.context.rejection import Rejected, Stopped, during, place
+from harness.engine.judge.checks.notes import Notes, some
 from harness.engine.judge.context.construction import constructions
+from harness.engine.judge.context.reference import Reference
+from harness.engine.judge.context.rejection import Rejected, during, place
 from harness.engine.judge.context.worker_client import WorkerClient
-from harness.engine.model.outputs import BUFFER, OUTPUT, Outline
+from harness.engine.model.outputs import BUFFER, OUTPUT
 from harness.engine.problem.interface import ProblemError
 from harness.engine.protocol import calling
-from harness.engine.reference import trials
 from harness.engine.reference.answers import Answer
-from harness.engine.reference.models import call_for
-from harness.engine.reference.oracle import Oracle
 from harness.engine.ties.choices import Forced
 from harness.record import Failure
-from harness.trial import BACKWARD, History, Trial
+from harness.trial import History, Trial
 
 COUNTERS = "integer counters"
 _FEW_ELEMENTS = 256  # two draws of a smaller result may lie close together by chance
@@ -33,116 +29,122 @@ _FEW_ELEMENTS = 256  # two draws of a smaller result may lie close together by c
 class SolutionChecker:
     """Holds what is learned about one solution as its calls are checked."""
 
-    def __init__(self, attempt: Attempt, oracle: Oracle, worker: WorkerClient) -> None:
-        self.attempt, self.oracle, self.worker = attempt, oracle, worker
-        self._context = attempt.context
-        self.notes: dict[str, None] = {}
-        self.outlines: dict[str, Outline] = {}  # of the reference's leaves in the last checked call
-        self._start_over(LeafReader(worker, (), self.notes))
+    def __init__(self, reference: Reference, worker: WorkerClient, notes: Notes) -> None:
+        self._reference, self._worker, self._notes = reference, worker, notes
+        self._start_over(0, LeafReader(worker, (), notes))
 
-    def constructions(self) -> Iterator[None]:
+    def constructions(self, first: int = 0) -> Iterator[None]:
         """Each step builds the solution's model afresh, with the reference's weights matched in another way."""
-        for found in constructions(self.oracle, self.worker):
-            self._start_over(LeafReader(self.worker, found.links, self.notes))
+        for number, found in constructions(self._reference, self._worker, first):
+            self._start_over(number, LeafReader(self._worker, found.links, self._notes))
             yield
 
     def note_unmatched_buffers(self) -> None:
-        buffers = (entry.name for entry in self.oracle.models.entries if entry.kind == "buffer")
-        if unmatched := [name for name in buffers if not self.leaves.is_comparable(name)]:
-            self.notes[f"No counterpart for {some(unmatched)}: judged by the later outputs alone."] = None
+        buffers = (entry.name for entry in self._reference.models.entries if entry.kind == "buffer")
+        if unmatched := [name for name in buffers if not self._leaves.is_comparable(name)]:
+            self._notes.add(f"No counterpart for {some(unmatched)}: judged by the later outputs alone.")
 
-    def keep_state(self) -> None:
-        if self.oracle.models.is_stateful:
-            self.worker.ask(calling.SaveState())
-
-    def rewind(self) -> None:
-        """Puts the solution back in the state that the declared trials left."""
-        if self.oracle.models.is_stateful:
-            self.worker.ask(calling.RestoreState())
+    @property
+    def ignores_mode(self) -> bool:
+        """Whether neither model has looked at its mode, so that a call in one stands for the other too."""
+        return not (self._reference.models.traits("train").knows_its_mode or self._worker.knows_its_mode)
 
     def answer(self, history: History) -> Answer:
-        self._context.lock.give_way()
-        if self.oracle.is_large:
-            if self.worker.is_alive:
-                with during(place(history)):
-                    self.worker.ask(calling.ReleaseMemory())
-            self._context.device.release_memory()
-        with self.attempt.guard.step(
-            history[-1].name, calls=max(1, len(history) - len(self.oracle.declared)), trial=history[-1]
-        ):
-            return self.oracle.answer(history)
+        if self._reference.needs.is_large and self._worker.is_alive:
+            with during(place(history)):
+                self._worker.ask(calling.ReleaseMemory())
+        return self._reference.answer(history)
 
     def check(self, history: History, answer: Callable[[], Answer] | None = None) -> Failure | None:
         """Calls the solution on the last trial of `history`. It must have had the others.
 
         `answer` gives the true answer, and may raise to skip the trial. A heavy problem only asks for it if the
-        solution's result is not close to eager's.
+        solution misses the estimate.
         """
         trial, answer = history[-1], cache(answer or partial(self.answer, history))
-        estimate = self._estimate(history) if self.oracle.is_heavy else None
-        inputs, expected = (estimate.inputs, estimate.expected) if estimate else (answer().inputs, answer().expected)
-        self.outlines, where = {name: e.outline for name, e in expected.items()}, place(history, inputs)
-        sizes = tuple(o.size_bytes for name, o in self.outlines.items() if name.startswith(OUTPUT) and o.has_numbers)
-        if self.oracle.is_large and not estimate:
-            self._context.device.release_memory()
+        estimate = self._estimate(history) if self._reference.needs.is_heavy else None
+        first = estimate or answer()
+        where, output_bytes = place(history, first.inputs), self._output_bytes(first)
         try:
             with during(where), self._scaled(trial):
-                overrun = self.worker.call(replace(call_for(trial, inputs), guarded_bytes=sizes), inputs).overrun
-                if not overrun and estimate and self._meets(where, estimate):
+                overrun = self._worker.call(trial, first.inputs, output_bytes).overrun
+                if not overrun and estimate and self._meets(where, estimate.expected):
                     return None
-                del estimate, inputs, expected
+                del estimate, first
                 true = answer()
-                return replace(where, message=overrun[:200]) if overrun else self.compare(history, true)
+                return replace(where, message=overrun[:200]) if overrun else self._compare(history, true)
         except Rejected:
             if trial.stress:  # it may be a trial that the reference cannot take either
                 answer()
             raise
 
-    def check_last_call(self, history: History) -> Failure | None:
-        """Judges a call that the worker has already made."""
+    def check_made_call(self, history: History, counts: Callable[[str], bool]) -> Failure | None:
+        """Judges a call that the worker has already made, by the values of the leaves that still count."""
+
+        def narrowed(answer: Answer) -> Answer:
+            kept = {name: e for name, e in answer.expected.items() if counts(name) or not name.startswith(BUFFER)}
+            return replace(answer, expected={n: e if counts(n) else Expected(e.outline) for n, e in kept.items()})
+
         estimate = self._estimate(history)
-        if estimate and self._meets(place(history, estimate.inputs), estimate):
+        if estimate and self._meets(place(history, estimate.inputs), narrowed(estimate).expected):
             return None
         del estimate
-        return self.compare(history, self.answer(history))
+        return self._compare(history, self.answer(history), narrowed)
 
-    def _meets(self, where: Failure, estimate: Answer) -> bool:
-        if (is_missed := bool(self.mismatches(where, estimate.expected))) and not where.stress:
-            self._far_from_eager.add(where.mode)
-        return not is_missed
+    def mismatches(
+        self, where: Failure, expected: dict[str, Expected], only_outlines: Collection[str] = ()
+    ) -> dict[str, Mismatch]:
+        """The wrong leaves of the last call. Integer counters go to `counter_failures`: they only make it fragile."""
+        is_unfollowed = len(where.calls) > len(self._reference.trials.declared) + 1  # earlier ones went unchecked
+        wrong = self._leaves.mismatches(expected, {*only_outlines, *(self._drifting if is_unfollowed else ())})
+        for name, mismatch in list(wrong.items()):
+            truth = expected[name].truth if name in expected else None
+            if name.startswith(BUFFER) and truth is not None and not is_inexact(truth) and not mismatch.is_structural:
+                failure = replace(where, trial=COUNTERS, stress=True, tensor=name, message=f"{name} {mismatch.message}")
+                self.counter_failures.setdefault(name, failure)
+                del wrong[name]
+        return wrong
 
-    @property
-    def modes_are_alike(self) -> bool:
-        """Whether neither model has looked at its mode, so that a call in one stands for the other too."""
-        return not (self.oracle.knows_its_mode or self.worker.knows_its_mode)
+    def _start_over(self, matching: int, leaves: LeafReader) -> None:
+        self.matching, self._leaves = matching, leaves
+        self.counter_failures: dict[str, Failure] = {}
+        self.own_randomness: set[str] = set()  # the modes in which the solution draws other numbers
+        self.strikes = distribution.Strikes()
+        self._far_from_eager: set[str] = set()  # the modes in which it has missed an estimate
+        self._drifting: set[str] = set()  # buffers that a near-tie has been seen to move
+
+    def _output_bytes(self, answer: Answer) -> tuple[int, ...]:
+        """The size of each output. Raises ProblemError if none can be compared."""
+        outputs = [e.outline for name, e in answer.expected.items() if name.startswith(OUTPUT)]
+        if opaque := [f"{name} ({e.outline})" for name, e in answer.expected.items() if e.outline.is_opaque]:
+            if all(outline.is_opaque for outline in outputs):
+                raise ProblemError(
+                    f"nothing in its output can be compared: {some(opaque)}. Return tensors, in any container"
+                )
+            self._notes.add(f"Only the type of {some(opaque)} was compared, since its contents cannot be read.")
+        return tuple(outline.size_bytes for outline in outputs if outline.has_numbers)
 
     def _estimate(self, history: History) -> Answer | None:
-        """None where only the true answer will do, or where the solution has missed an estimate before."""
         trial = history[-1]
-        models = self.oracle.models
-        if trial.mode == BACKWARD or trial.mode in self.own_randomness:
-            return None
-        if models.is_stateful and models.traits(trial.mode).choices:  # the buffers must follow the true answer's
-            return None
-        if trial.mode in self._far_from_eager and not trial.stress:
-            return None
-        if any(trials.alike(trial, fatal) for fatal in self.attempt.skipped):
-            return None
-        self._context.lock.give_way()
-        try:
-            with self.attempt.guard.step(trial.name, calls=len(history), trial=trial):
-                estimate = self.oracle.estimate(history)
-                results = (e.truth for name, e in estimate.expected.items() if name.startswith(OUTPUT))
-                halves = (tensor for tensor in estimate.inputs.tensors if tensor.dtype == torch.float16)
-                floats = (t for t in (*results, *halves) if t is not None and is_inexact(t))
-                return estimate if not trial.stress or all(measure(tensor)[1] for tensor in floats) else None
-        except ProblemError:
-            return None
+        will_miss = trial.mode in self.own_randomness or (trial.mode in self._far_from_eager and not trial.stress)
+        return None if will_miss else self._reference.estimate(history)
 
-    def compare(self, history: History, answer: Answer) -> Failure | None:
-        """Judges the call that the worker has just made."""
+    def _meets(self, where: Failure, estimated: dict[str, Expected]) -> bool:
+        counters = dict(self.counter_failures)
+        is_met = not self.mismatches(where, estimated)
+        if self.counter_failures != counters:  # only the true answer describes a miss
+            self.counter_failures = counters
+            return False
+        if not (is_met or where.stress):
+            self._far_from_eager.add(where.mode)
+        return is_met
+
+    def _compare(
+        self, history: History, answer: Answer, narrowed: Callable[[Answer], Answer] = lambda answer: answer
+    ) -> Failure | None:
         mode, where = history[-1].mode, place(history, answer.inputs)
-        answer, wrong = self._under_its_own_ranking(history, answer)
+        answer, wrong = self._under_its_own_ranking(history, narrowed(answer))
+        answer = narrowed(answer)
         random = {name: e for name, e in answer.expected.items() if e.is_random}
         if not wrong and mode not in self.own_randomness:
             wrong = self.mismatches(where, answer.expected)
@@ -161,66 +163,42 @@ class SolutionChecker:
             where, tensor=name, message=message, footprint=mismatch.footprint, difference=mismatch.difference
         )
 
-    def mismatches(
-        self, where: Failure, expected: dict[str, Expected], only_outlines: Collection[str] = ()
-    ) -> dict[str, Mismatch]:
-        """The wrong leaves of the last call. Integer counters go to `counter_failures`: they only make it fragile."""
-        is_unfollowed = len(where.calls) > len(self.oracle.declared) + 1  # earlier calls may have gone unchecked
-        wrong = self.leaves.mismatches(expected, {*only_outlines, *(self._drifting if is_unfollowed else ())})
-        for name, mismatch in list(wrong.items()):
-            truth = expected[name].truth if name in expected else None
-            if name.startswith(BUFFER) and truth is not None and not is_inexact(truth) and not mismatch.is_structural:
-                failure = replace(where, trial=COUNTERS, stress=True, tensor=name, message=f"{name} {mismatch.message}")
-                self.counter_failures.setdefault(name, failure)
-                del wrong[name]
-        return wrong
-
-    def _start_over(self, leaves: LeafReader) -> None:
-        self.leaves = leaves
-        self.counter_failures: dict[str, Failure] = {}
-        self.own_randomness: set[str] = set()  # the modes in which the solution draws other numbers
-        self.strikes = distribution.Strikes()
-        self._far_from_eager: set[str] = set()  # modes
-        self._drifting: set[str] = set()  # buffers that a near-tie has been seen to move
-
     def _under_its_own_ranking(self, history: History, answer: Answer) -> tuple[Answer, dict[str, Mismatch]]:
         """Where outputs are indices with ties: the answer if the reference selects the solution's, or why it cannot."""
         forced: Forced = {}
         while held := {n: e for n, e in answer.expected.items() if e.selection and e.selection.key not in forced}:
             name, expected = min(held.items(), key=lambda item: item[1].selection.position)  # type: ignore[union-attr]
-            if self.worker.outlines().get(name) != expected.outline or expected.is_random:
+            if self._worker.outlines().get(name) != expected.outline or expected.is_random:
                 break
             assert expected.selection is not None and expected.truth is not None
-            ((_, actual),) = self.worker.fetch({name: expected.outline})
+            ((_, actual),) = self._worker.fetch({name: expected.outline})
             if mismatch := compare_selection(actual, expected):
                 return answer, {name: mismatch}
             forced[expected.selection.key] = expected.selection.ranking.completed(expected.selection.rows(actual))
-            with self.attempt.guard.step(history[-1].name, calls=len(history), trial=history[-1]):
-                answer = self.oracle.answer(history, forced)
+            answer = self._reference.answer(history, forced)
         return answer, {}
 
     def _implausible(self, history: History, answer: Answer, random: dict[str, Expected]) -> dict[str, Mismatch]:
         """What one call with its own random numbers can show. A single odd call is only a strike."""
-        doubted = {}
-        for name, actual in self.worker.fetch({n: e.outline for n, e in random.items() if not n.startswith(BUFFER)}):
+        unexplained = {}
+        for name, actual in self._worker.fetch({n: e.outline for n, e in random.items() if not n.startswith(BUFFER)}):
             truth = random[name].truth
             assert truth is not None
             if measure(truth)[1] and not measure(actual)[1]:
                 return {name: Mismatch("has NaN or infinity where the reference has none")}
-            doubted[name] = distribution.OneCall(actual)
-        draws = self.oracle.redraws(history, answer.inputs, 1 + distribution.FURTHER_DRAWS)
-        with self.attempt.guard.step(history[-1].name, calls=len(history), trial=history[-1]), closing(draws):
-            while doubted and (draw := next(draws, None)):
-                doubted = {name: call for name, call in doubted.items() if not call.is_explained_by(draw[name].tensor)}
-        self.strikes.add(bool(doubted), len(random))
-        if not (doubted and self.strikes.are_too_many):
+            unexplained[name] = distribution.OneCall(actual)
+        with self._reference.redraws(history, answer.inputs, 1 + distribution.FURTHER_DRAWS) as draws:
+            while unexplained and (draw := next(draws, None)):
+                unexplained = {n: call for n, call in unexplained.items() if not call.is_explained_by(draw[n].tensor)}
+        self.strikes.add(bool(unexplained), len(random))
+        if not (unexplained and self.strikes.are_too_many):
             return {}
         tally = f"{self.strikes.strikes} of {self.strikes.calls} checked calls are as far out"
-        return {name: Mismatch(f"{call}; {tally}") for name, call in doubted.items()}
+        return {name: Mismatch(f"{call}; {tally}") for name, call in unexplained.items()}
 
     def _follow_the_reference(self, mode: str, answer: Answer) -> None:
         """Copies over the buffers that depend on random draws or near-ties, which would otherwise spoil later calls."""
-        buffers = {n: e for n, e in answer.expected.items() if n.startswith(BUFFER) and self.leaves.is_comparable(n)}
+        buffers = {n: e for n, e in answer.expected.items() if n.startswith(BUFFER) and self._leaves.is_comparable(n)}
         self._drifting |= {name for name, expected in buffers.items() if expected.leeway}
         values = {
             name.removeprefix(BUFFER): e.truth
@@ -228,28 +206,22 @@ class SolutionChecker:
             if e.truth is not None and (e.leeway or (e.is_random and mode in self.own_randomness))
         }
         if values:
-            self.worker.assign(values)
+            self._worker.assign(values)
 
     @contextmanager
     def _scaled(self, trial: Trial) -> Iterator[None]:
         if trial.parameter_scale == 1:
             yield
             return
-        self.worker.ask(calling.ScaleParameters(trial.parameter_scale))
+        self._worker.ask(calling.ScaleParameters(trial.parameter_scale))
         try:
             yield
-        except Stopped as stop:
-            if not stop.fault.fatal:
-                self.worker.ask(calling.ScaleParameters(1 / trial.parameter_scale))
-            raise
-        self.worker.ask(calling.ScaleParameters(1 / trial.parameter_scale))
+        finally:
+            if self._worker.is_alive:
+                self._worker.ask(calling.ScaleParameters(1 / trial.parameter_scale))
 
 
 def _is_another_draw(mismatch: Mismatch, expected: Expected) -> bool:
     """Whether a random leaf is as far from the reference's as another seed could put it."""
     assert expected.truth is not None
     return not mismatch.is_structural and (expected.truth.numel() < _FEW_ELEMENTS or mismatch.rms > expected.spread / 4)
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

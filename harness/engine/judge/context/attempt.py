@@ -1,44 +1,73 @@
-"""What belongs to one try at one evaluation."""
+"""One try at one workload of one evaluation."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
-from harness.engine.judge.context.problem_context import ProblemContext
+from harness.engine.judge.context.attaching import attach
+from harness.engine.judge.context.card_access import CardAccess
+from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.reference_guard import ReferenceGuard
+from harness.engine.judge.context.rejection import during
+from harness.engine.judge.context.scheduler_link import SchedulerLink
+from harness.engine.judge.context.worker_client import WorkerClient
+from harness.engine.judge.context.workload_context import WorkloadContext
 from harness.engine.memory_plan import MemoryPlan
-from harness.engine.model.arguments import Arguments
-from harness.engine.protocol.evaluating import Evaluate, Stage
-from harness.engine.reference.oracle import Oracle
-from harness.settings import Settings
+from harness.engine.protocol.evaluating import Evaluate, Slow
+from harness.engine.protocol.starting import Tool
+from harness.job import Job, Source
+from harness.record import LOAD, Failure
 from harness.trial import Trial
+
+_BLANK = Source("blank", "import torch\n\nclass ModelNew(torch.nn.Module):\n    pass\n")
+_CALLS_OF_A_BASELINE = 64
 
 
 @dataclass(frozen=True)
 class Attempt:
-    context: ProblemContext
+    """It makes the reference and the workers. The checks get those, and not this."""
+
     request: Evaluate
+    access: CardAccess
+    workload: WorkloadContext
+    scheduler: SchedulerLink
+    guard: ReferenceGuard
+    timing_seed: int
     plan: MemoryPlan
-    report: Callable[[object], None]  # sends a message to the scheduler
-    skipped: tuple[Trial, ...] = ()  # stress trials that the reference is known not to take
+    skipped: tuple[Trial, ...]  # stress trials that the reference is known not to take
     fresh_caches: bool = False  # the solution starts from empty caches of its own
 
-    @property
-    def settings(self) -> Settings:
-        return self.request.settings
+    def reference(self) -> Reference:
+        return Reference(self.workload.oracle(self.plan, self.guard), self.guard, self.access, self.skipped)
 
-    @property
-    def guard(self) -> ReferenceGuard:
-        return ReferenceGuard(self.request.job.problem, self.settings, self.report)
+    def solution_worker(self, tool: Tool | None = None, *, is_first: bool = False) -> WorkerClient:
+        job, settings = self.request.job, self.request.settings
+        if not is_first:
+            return WorkerClient(self.access, job, settings, tool=tool)
+        return WorkerClient(
+            self.access, job, settings, fresh_caches=self.fresh_caches, on_slow=lambda: self.scheduler.report(Slow())
+        )
 
-    def stage(self, text: str) -> None:
-        self.report(Stage(text))
+    def attach(self, worker: WorkerClient, share: float) -> None:
+        """Raises Rejected, StagingMoved or HarnessError."""
+        with during(Failure(LOAD, "")), self.access.lock.long_step():
+            attach(worker, share, self.access, self._blank_worker)
 
-    def oracle(self) -> Oracle:
-        """The one that the problem's solutions share."""
-        return self.context.oracle(self.plan, self.guard)
+    @contextmanager
+    def started(self, worker: WorkerClient, share: float) -> Iterator[WorkerClient]:
+        """A further worker, loaded and attached."""
+        with worker:
+            with during(Failure(LOAD, "")), self.access.lock.released():
+                worker.load()
+            self.attach(worker, share)
+            yield worker
 
-    def own_oracle(self, arguments: Arguments, *, allow_tf32: bool) -> Oracle:
-        """One with other constructor arguments or another precision, for this attempt alone."""
-        inputs, seed = self.context.inputs(self.guard), self.context.seed
-        with self.guard.step("building the reference", calls=4):
-            return Oracle(inputs, seed, self.plan.truth_dtype, allow_tf32=allow_tf32, arguments=arguments)
+    def _blank_worker(self) -> WorkerClient:
+        return WorkerClient(self.access, replace(self.request.job, solution=_BLANK), self.request.settings)
+
+    def baseline_worker(self, baseline: str) -> WorkerClient:
+        """It is confined as the judge is, and has the reference's limits."""
+        problem, settings = self.request.job.problem, self.request.settings
+        limits = {"timeout_s": _CALLS_OF_A_BASELINE * settings.reference_limit_s, "memory_gib": None}
+        settings = replace(settings, sandbox=settings.for_reference().sandbox, **limits)  # type: ignore[arg-type]
+        return WorkerClient(self.access, Job(problem, problem), settings, baseline=baseline)

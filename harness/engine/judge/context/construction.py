@@ -4,40 +4,40 @@ from collections.abc import Iterator
 
 from harness.engine.compare import matching
 from harness.engine.compare.matching import Matching
+from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.rejection import during
 from harness.engine.judge.context.worker_client import WorkerClient
 from harness.engine.memory_plan import LARGE_MODEL_BYTES
 from harness.engine.model.state import Entry
 from harness.engine.protocol import calling
-from harness.engine.reference.oracle import Oracle
 from harness.record import CONSTRUCT, Failure
 
 
-def constructions(oracle: Oracle, worker: WorkerClient) -> Iterator[Matching]:
-    """Each step leaves the worker with a new model, under the next matching. The likeliest comes first."""
+def constructions(reference: Reference, worker: WorkerClient, first: int = 0) -> Iterator[tuple[int, Matching]]:
+    """Each step leaves the worker with a new model, under the next matching, from the `first`. The likeliest is 0."""
     with during(Failure(CONSTRUCT, "")):
-        is_lazy = oracle.models.is_lazy
-        built = _construct(oracle, worker, None, is_lazy)
+        is_lazy = reference.models.is_lazy
+        built = _construct(reference, worker, None, is_lazy)
         if built.is_lazy and not is_lazy:
-            built = _construct(oracle, worker, None, is_lazy := True)
+            built = _construct(reference, worker, None, is_lazy := True)
     entries = {entry.name: entry for entry in built.entries}
-    for number, found in enumerate(matching.matchings(oracle.models.entries, built.entries)):
+    for number, found in list(enumerate(matching.matchings(reference.models.entries, built.entries)))[first:]:
         with during(Failure(CONSTRUCT, "")):
             if number:
-                _construct(oracle, worker, (found, entries), is_lazy)
+                _construct(reference, worker, (found, entries), is_lazy)
             worker.ask(calling.SetLinks(found.links))
-            values = oracle.initial_values()
+            values = reference.initial_values()
             if found.copied:
                 worker.assign({name: values[name] for name in found.copied})
-        yield found
+        yield number, found
 
 
 def _construct(
-    oracle: Oracle, worker: WorkerClient, known: tuple[Matching, dict[str, Entry]] | None, is_lazy: bool
+    reference: Reference, worker: WorkerClient, known: tuple[Matching, dict[str, Entry]] | None, is_lazy: bool
 ) -> calling.Entries:
-    models, presets = oracle.models, {}
+    models, presets = reference.models, {}
     if known:
-        (found, entries), values = known, oracle.initial_values()
+        (found, entries), values = known, reference.initial_values()
         for link in (link for link in found.links if link.reference.name in found.preset):
             entry = entries[link.name]
             presets[entry.registration] = entry.default, link.arranged(values[link.reference.name])

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -45,11 +45,9 @@ class ReferenceGuard:
         finally:
             self._report(ReferenceAt(None))
 
-    @contextmanager
-    def timed_call(self) -> Iterator[None]:
-        """The same without a message, since waking the scheduler would disturb the call."""
-        with self._watched(Step("a timed call", self._settings.reference_limit_s)):
-            yield
+    def quiet_step(self, doing: str) -> AbstractContextManager[None]:
+        """The same for one call, without a message to the scheduler."""
+        return self._watched(Step(doing, self._settings.reference_limit_s))
 
     @contextmanager
     def _watched(self, step: Step) -> Iterator[None]:

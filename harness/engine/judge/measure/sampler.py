@@ -1,235 +1,195 @@
-"""Samples one mode at one shape, by the best clock that works, and holds the worker to the judge's own clock."""
+"""Samples every cell in one worker: how many calls go in a block, how many blocks, and which calls are checked."""
 
-import itertools
 import math
-import operator
 import random
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from statistics import median
 
 from harness.engine.device import health
-from harness.engine.device.base import Reading, TracedCall
-from harness.engine.device.roofline import rates_of
+from harness.engine.device.base import Findings, TracedCall
 from harness.engine.judge.checks.solution_checker import SolutionChecker
-from harness.engine.judge.context.rejection import Rejected
-from harness.engine.judge.measure.timed_calls import EAGER, SOLUTION, TimedCalls
-from harness.engine.model.seeds import derive_seed
-from harness.engine.timing import outside_clock
-from harness.engine.timing.statistics import StoppingRule, best_of_two, sampling_error, speedup, wall_speedup
-from harness.record import Timing, Verdict
+from harness.engine.judge.context.card_access import CardAccess
+from harness.engine.judge.context.reference import Reference
+from harness.engine.judge.context.rejection import Rejected, during, place
+from harness.engine.judge.context.worker_client import WorkerClient
+from harness.engine.judge.measure.blocks import Block, Blocks, BlockTime, timed_blocks
+from harness.engine.judge.measure.cells import Cell
+from harness.engine.timing import statistics
+from harness.record import Caution, Launch, Verdict
 
-BLOCK = 16
-SHORTEST_SPIN_US = 300.0
-_EVENT_OVERHEAD_US = 15.0  # a larger gap between the two clocks is time that the kernels do not account for
-_SUSPICIOUS = 0.75  # a call this much faster than every checked one is checked too
-_IN_A_ROW_BELOW_US = {"cuda": 150, "cpu": 0}  # on the CPU it would favour the side that need not wake for each call
-_SHORT_BLOCK_US = 10_000  # longer calls come in half blocks, of which one is enough if it is tight
-_SLOW_CALL_US = 20_000
-LONG_CALL_US = 2_000
-# By a call's time, of which the host is ever less. With their lead-ins, 8 rounds are within BLOCK calls of the state.
-_WALL_BLOCKS = {500: (8, 8), LONG_CALL_US: (8,), _SLOW_CALL_US: (3,), math.inf: (1,)}
-_COARSE_ROUNDS, _COARSE_SPREAD = 2, 1.03
-_TRIES = 3  # for so few rounds, of which one wait for a core can spoil all
-_FAR_BEHIND = ((8.0, 100.0), (3.0, 10_000.0))  # this many times eager's time, in calls this long in microseconds
-Sides = list[list[float]]  # the solution's samples, eager's, and torch.compile's
+# A block is long enough for what it costs beside its calls to matter little. A small budget shortens it.
+_BLOCK_US, _BLOCKS_IN_BUDGET = (2_000.0, 10_000.0), 8
+_DRAWING_FACTOR = 6  # drawing a block's inputs may take this many times as long as the block
+_FEWEST_BLOCKS, _FEWEST_SLOW_BLOCKS, _MOST_BLOCKS = 6, 3, 1000
+_SLOW_CALL_US = 50_000.0
+_TIGHT = 0.002  # the half-width at which one process has been sampled enough
+_UNREADABLE_BLOCKS = 3  # in a row, after which the outputs are copied to where the judge can read them
+_SUSPICIOUS = 0.95  # a block this much faster than every fully checked one is checked in full too
+_EMPTY_BLOCKS = 7
+_TRACED_CALLS, _TRACES, _TRACE_SPIN_US = 8, 3, 2000.0
+
+
+@dataclass
+class CellSamples:
+    blocks: list[BlockTime] = field(default_factory=list)
+    gpu_us: list[float] = field(default_factory=list)  # of single calls
+    launches: tuple[Launch, ...] = ()
+    findings: Findings = field(default_factory=Findings)
+    count: int = 1  # of the calls in a block
+    copies_outputs: bool = False
+
+    @property
+    def loop_us(self) -> float:
+        return self.blocks[-1].loop_us if self.blocks else 0.0
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What one process gave."""
+
+    cells: list[CellSamples]
+    empty_us: list[float]
+    cautions: list[Caution]
+    was_witnessed: bool
+
+
+@dataclass(frozen=True)
+class Effort:
+    budget_s: float  # of sampling, for each cell
+    traced_calls: int  # for each cell, as far as the budget goes
+    counts: tuple[int, ...] = ()  # of the calls in each cell's blocks, where an earlier process has shown them
+
+    @property
+    def block_us(self) -> float:
+        return min(max(1e6 * self.budget_s / _BLOCKS_IN_BUDGET, _BLOCK_US[0]), _BLOCK_US[1])
+
+    def after(self, samples: Samples) -> "Effort":
+        return replace(self, counts=tuple(cell.count for cell in samples.cells))
 
 
 class Sampler:
-    def __init__(self, checker: SolutionChecker, rounds: TimedCalls) -> None:
-        self._rounds, self._attempt, self._worker = rounds, checker.attempt, checker.worker
-        self._card = checker.attempt.context.card
-        self._chooser = random.Random(derive_seed(checker.oracle.seed, "checked", rounds.mode, rounds.shape))
-        self._fastest_checked_us = math.inf
-        self.was_corrected = False  # the judge's clock stands in for some of the worker's times
+    def __init__(
+        self,
+        reference: Reference,
+        worker: WorkerClient,
+        checker: SolutionChecker | None,
+        effort: Effort,
+        secret: random.Random,
+    ) -> None:
+        """Without a `checker` the worker holds a baseline, which is trusted."""
+        self._reference, self._worker, self._checker = reference, worker, checker
+        self._effort, self._secret = effort, secret
+        self._checking_s, self._checked_modes = 0.0, set[str]()
 
-    def measure(self) -> Timing:
-        rounds, on_gpu = self._rounds, self._card.device == "cuda"
-        rounds.rewind()
-        warm = rounds.play(rounds.longest_spin_us)
-        is_slow = max(reading.time_us for reading in warm) > _SLOW_CALL_US
-        if not is_slow:
-            warm = rounds.play(rounds.longest_spin_us)
-        self._in_a_row = False
-        self._block_size = BLOCK // 2 if min(reading.time_us for reading in warm) > _SHORT_BLOCK_US else BLOCK
-        taken = self._coarsely() if _is_far_behind([[reading.time_us] for reading in warm]) else None
-        if taken is None:
-            self._in_a_row = min(r.time_us for r in warm) < _IN_A_ROW_BELOW_US[self._card.device] and not is_slow
-            taken = next(filter(None, self._try_clocks(warm)))
-        clock, sides = taken
-        solution, eager, *compiled = (tuple(round(value, 3) for value in samples) for samples in sides)
-        found, walls = speedup(eager, solution, clock, rounds.operators), self._walls(sides) if on_gpu else sides
-        return Timing(
-            rounds.mode,
-            rounds.where.shape,
-            clock,
-            solution,
-            eager,
-            found,
-            median(walls[SOLUTION]),
-            median(walls[EAGER]),
-            compiled_us=compiled[0] if compiled else (),
-            speedup_vs_compile=speedup(compiled[0], solution, clock, rounds.operators) if compiled else None,
-            floor_us=self._floor_us() if on_gpu else None,
-            wall_speedup=wall_speedup(walls[EAGER], walls[SOLUTION], eager, solution) if on_gpu else found,
-        )
+    def sample(self, cells: Sequence[Cell], access: CardAccess) -> Samples:
+        """Raises Rejected. Tracing slows a process's launches for good, so it comes after all the loops."""
+        found = [CellSamples(findings=self._warm_up(cell) if access.is_gpu else Findings()) for cell in cells]
+        with timed_blocks(cells, self._reference, self._worker, access, self._secret) as blocks:
+            for cell, samples, count in zip(cells, found, chain(self._effort.counts, repeat(1)), strict=False):
+                samples.count = min(count, blocks.most_calls(cell, 0, copies_outputs=False))
+                self._loops(blocks, cell, samples)
+            empty_us = [] if self._checker else [blocks.empty_us(cells[-1].trial.mode) for _ in range(_EMPTY_BLOCKS)]
+            cautions = health.inspect(access.card)
+            for cell, samples in zip(cells, found, strict=True) if access.is_gpu and self._effort.traced_calls else ():
+                self._traces(blocks, cell, samples)
+            return Samples(found, empty_us, cautions, blocks.is_witnessed)
 
-    def _coarsely(self) -> tuple[str, Sides] | None:
-        """A few samples of a solution that is far slower than eager. None if they show that it is not."""
-        on_gpu = self._card.device == "cuda"
-        self._rounds.check()  # each of so few calls is checked, from the round that has just been played
-        for _ in range(_TRIES if on_gpu else 1):
-            spin_us = self._rounds.longest_spin_us * on_gpu
-            played, added_us, is_corrected = self._examined(spin_us, [_COARSE_ROUNDS], first=True)
-            sides = [[reading.time_us for reading in side] for side in zip(*played, strict=True)]
-            sides[SOLUTION] = list(map(operator.add, sides[SOLUTION], added_us))
-            if not is_corrected and all(max(side) < _COARSE_SPREAD * min(side) + _EVENT_OVERHEAD_US for side in sides):
-                break
-        if _is_far_behind(sides):
-            self.was_corrected |= is_corrected
-            return "events" if on_gpu else "host", sides
-        self._rounds.rewind()
-        return None
+    def _warm_up(self, cell: Cell) -> Findings:
+        """A new shape may mean compiling and tuning, which need not keep others off the card."""
+        inputs = self._reference.draw(cell.trial)
+        with during(place(self._reference.after_declared(cell.trial), inputs)):
+            self._worker.rewind()
+            return self._worker.call(cell.trial, inputs, guarded_bytes=())
 
-    def _try_clocks(self, warm: Sequence[Reading]) -> Iterator[tuple[str, Sides] | None]:
-        """The clocks, best first. Tracing slows the host, so it only serves where a spin hides the host."""
-        longest_us, host_us = self._rounds.longest_spin_us, max(reading.host_us for reading in warm)
-        is_long = min(reading.time_us for reading in warm) > LONG_CALL_US  # events then do nearly as well
-        if self._card.device == "cpu":
-            yield self._sample("host", 0.0)
-        if (spin_us := SHORTEST_SPIN_US + 2 * host_us) < longest_us:
-            yield self._sample("cupti", spin_us)
-        if host_us < (1 if is_long else 3) * longest_us:  # one slow call on a busy host proves nothing
-            yield self._sample("cupti", longest_us)
-        yield self._sample("events", longest_us)
-
-    def _sample(self, clock: str, spin_us: float) -> tuple[str, Sides] | None:
-        """Each side's samples, or None if the clock does not serve."""
-        rounds, rule = self._rounds, StoppingRule(self._attempt.settings.time_budget_s)
-        sides: dict[int, list[float]] = defaultdict(list)
-        started = math.inf
-        while True:
-            if clock == "cupti":
-                rounds.start_trace(attribute=False)
-            started = min(started, time.monotonic())  # a process's first trace is slow to start
-            blocks = [self._block_size] * (1 + self._in_a_row)
-            played, added_us, is_corrected = self._examined(spin_us, blocks, first=not sides)
-            self.was_corrected |= is_corrected
-            readings = list(zip(*played, strict=True))
-            times_us = [[reading.time_us for reading in side] for side in readings]
-            if clock == "cupti":
-                traces = rounds.stop_trace(len(played))
-                if traces is None or not all(map(partial(_accounts_for, spin_us), traces, readings)):
-                    rounds.rewind()
-                    return None
-                times_us = _traced_times(traces)
-            times_us[SOLUTION] = list(map(operator.add, times_us[SOLUTION], added_us))
-            for side, block_us in enumerate(times_us):
-                sides[side] += best_of_two(block_us) if self._in_a_row else block_us
-            is_done = rule.is_done(sides[EAGER], sides[SOLUTION], clock, time.monotonic() - started)
-            if len(played) < BLOCK and is_corrected:  # it takes a whole block to prove a forgery
-                self._block_size, is_done = BLOCK, False
-            elif len(sides[EAGER]) < BLOCK:
-                is_done = sampling_error(sides[EAGER], sides[SOLUTION]) <= rule.tight
-            if is_done or self._worker.is_past_half_time:
-                return clock, list(sides.values())
-            rounds.rewind()
-
-    def _walls(self, on_the_gpu: Sides) -> Sides:
-        """Samples of the time from a call to an idle device. More are taken where they decide the rank."""
-        settings, longest_us = self._attempt.settings, max(map(median, on_the_gpu))
-        blocks = next(blocks for below_us, blocks in _WALL_BLOCKS.items() if longest_us < below_us)
-        self._rounds.wants_lead_in = longest_us < LONG_CALL_US
-        self._in_a_row = False  # that would favour eager, whose process need not wake for each call
-        rule, started, sides = StoppingRule(settings.time_budget_s), time.monotonic(), Sides([[], []])
-        usual_us = [_COARSE_SPREAD * median(side) + LONG_CALL_US / 2 for side in on_the_gpu]
-        for turn in itertools.count(1):
-            for _ in range(_TRIES):
-                self._rounds.rewind()
-                played, added_us, is_corrected = self._examined(0.0, blocks, first=False)
-                if not is_corrected:
-                    break
-            self.was_corrected |= is_corrected
-            cold = {*itertools.accumulate(blocks, initial=0)} if self._rounds.wants_lead_in else set()  # no lead-in
-            for number in sorted({*range(len(played))} - cold):
-                sides[SOLUTION].append(played[number][SOLUTION].time_us + added_us[number])
-                sides[EAGER].append(played[number][EAGER].time_us)
-            is_odd = longest_us > LONG_CALL_US and any(map(operator.gt, map(median, sides), usual_us))
-            is_tight = rule.is_done(sides[EAGER], sides[SOLUTION], "events", time.monotonic() - started)
-            if (is_tight or settings.rank != "wall" or self._worker.is_past_half_time) and (
-                turn >= _TRIES or not is_odd
-            ):
-                break
-        self._rounds.wants_lead_in = False
-        return sides
-
-    def _examined(
-        self, spin_us: float, blocks: Sequence[int], first: bool
-    ) -> tuple[list[list[Reading]], list[float], bool]:
-        """Plays blocks of rounds. Also returns what the judge's clock adds to each of the solution's times, and whether
-        that is much. Raises Rejected if that clock shows them to be forged.
-        """
-        rounds, worker, played = self._rounds, self._worker, list[list[Reading]]()
-        worker.observations, rounds.overheads_us, waited_before_us = [], [], worker.waited_us()
-        for count in blocks:
-            if played:
-                rounds.rewind()
-            played += self._block(count, spin_us, first and not played)
-        calls, worker.observations, waited_after_us = worker.observations, None, worker.waited_us()
-        is_known = waited_before_us is not None and waited_after_us is not None
-        signals = "card" if spin_us and self._card.device == "cuda" else "host"
-        examine = partial(outside_clock.examine, calls, signals, median(rounds.overheads_us))
-        found = examine(((waited_after_us or 0) - (waited_before_us or 0)) / len(calls) if is_known else None)
-        if found.forgery and any(caution.kind == "shared_card" for caution in health.inspect(self._card)):
-            found = examine(None)  # it may have waited for the card
-        if found.forgery:
-            raise Rejected(Verdict.INVALID, replace(rounds.where, trial="timed calls", message=found.forgery))
-        added_us = [time_us - call.reported_us for time_us, call in zip(found.times_us, calls, strict=True)]
-        return played, added_us, found.is_corrected
-
-    def _block(self, count: int, spin_us: float, first: bool) -> list[list[Reading]]:
-        """Plays `count` rounds. It checks the last, some others at random, and any that is suspiciously fast."""
-        others = 2 if first else int(count == BLOCK)
-        chosen = {count - 1, *self._chooser.sample(range(count - 1), min(others, count - 1))}
-        block: list[list[Reading]] = []
-        while len(block) < count:
-            suspicious_us = _SUSPICIOUS * self._fastest_checked_us
-            if self._in_a_row and not self._rounds.is_suspect:
-                until_checked = min(number for number in chosen if number >= len(block)) + 1 - len(block)
-                block += self._rounds.play_in_a_row(until_checked, spin_us, suspicious_us)
+    def _loops(self, blocks: Blocks, cell: Cell, samples: CellSamples) -> None:
+        """The first block of each size only warms the allocator and shows where the outputs lie."""
+        is_warm, unreadable, sampling_s, fastest_checked_us = False, 0, 0.0, math.inf
+        while not self._has_enough(samples, sampling_s):
+            started, is_fresh = time.monotonic(), is_warm and self._checker is not None
+            block = blocks.run(
+                cell, samples.count, samples.loop_us, is_fresh=is_fresh, copies_outputs=samples.copies_outputs
+            )
+            unreadable = 0 if block.was_readable else unreadable + 1
+            starts_copying = not samples.copies_outputs and (
+                block.witness.needs_copies or unreadable > _UNREADABLE_BLOCKS
+            )
+            most = blocks.most_calls(cell, block.held_bytes, copies_outputs=samples.copies_outputs or starts_copying)
+            call_us = max(block.time.loop_us / samples.count, 1e6 * blocks.draw_s / _DRAWING_FACTOR)
+            wanted = math.ceil(self._effort.block_us / call_us)
+            if starts_copying or (count := min(wanted, most)) >= (2 if is_warm else 1.25) * samples.count:
+                samples.count = min(samples.count, most) if starts_copying else count
+                samples.copies_outputs |= starts_copying
+                is_warm, unreadable, fastest_checked_us, samples.blocks = False, 0, math.inf, []
+            elif unreadable > _UNREADABLE_BLOCKS:
+                message = "its outputs never lie where the judge can read them as the clock stops"
+                raise Rejected(
+                    Verdict.INVALID, replace(place(self._reference.after_declared(cell.trial)), message=message)
+                )
+            elif is_warm and block.was_readable:
+                samples.blocks.append(block.time)
+                sampling_s += time.monotonic() - started
+                is_suspicious = block.time.loop_us < _SUSPICIOUS * fastest_checked_us
+                self._check(
+                    blocks, block, is_suspicious=is_suspicious and len(samples.blocks) > 1, is_due=is_suspicious
+                )
+                fastest_checked_us = block.time.loop_us if is_suspicious else fastest_checked_us
             else:
-                block.append(self._rounds.play(spin_us))
-            time_us = block[-1][SOLUTION].time_us
-            if len(block) - 1 in chosen or time_us < suspicious_us or self._rounds.is_suspect:
-                self._rounds.check()
-                self._fastest_checked_us = min(self._fastest_checked_us, time_us)
-        return block
+                is_warm = True
 
-    def _floor_us(self) -> float:
-        with self._attempt.guard.step("counting its work"):
-            work = self._rounds.count_work()
-            return rates_of(self._card).floor_us(work.read_bytes, work.written_bytes, work.flops)
+    def _has_enough(self, samples: CellSamples, sampling_s: float) -> bool:
+        if len(samples.blocks) < _FEWEST_SLOW_BLOCKS:
+            return False
+        is_slow = samples.loop_us > _SLOW_CALL_US and (self._checker is None or bool(self._effort.counts))
+        if is_slow or self._worker.is_past_half_time:
+            return True
+        error = statistics.within([block.loop_us or 1 for block in samples.blocks]).half_width
+        is_spent = sampling_s >= self._effort.budget_s or len(samples.blocks) >= _MOST_BLOCKS
+        return len(samples.blocks) >= _FEWEST_BLOCKS and (is_spent or error <= _TIGHT)
 
+    def _check(self, blocks: Blocks, block: Block, *, is_suspicious: bool = False, is_due: bool = False) -> None:
+        """Checks all the witnessed calls while checks have cost little, and otherwise one, now and then.
 
-def _is_far_behind(sides: Sides) -> bool:
-    fastest_us = min(sides[SOLUTION])
-    return any(fastest_us > max(factor * min(sides[EAGER]), least_us) for factor, least_us in _FAR_BEHIND)
+        The worker learns which only after the block.
+        """
+        if self._checker is None:
+            return
+        mode, started = block.cell.trial.mode, time.monotonic()
+        is_cheap = self._checking_s < self._effort.budget_s
+        if is_suspicious or is_cheap or mode not in self._checked_modes or self._checker.strikes.is_suspect:
+            chosen = list(block.witnessed)
+        else:
+            chosen = [self._secret.choice(block.witnessed)] if is_due or self._secret.random() < 0.2 else []
+        for number in chosen:
+            blocks.check(block, number, self._checker)
+        self._checked_modes.add(mode)
+        self._checking_s += time.monotonic() - started
 
-
-def _traced_times(traces: Sequence[Sequence[TracedCall]]) -> Sides:
-    """Each call's time. The gaps in a solution's trace are on its word, so it gets little more off than eager does."""
-    times_us = [[call.time_us for call in calls] for calls in traces]
-    most_off_us = _EVENT_OVERHEAD_US + 3 * median(call.span_us - call.time_us for call in traces[EAGER])
-    times_us[SOLUTION] = [max(call.time_us, call.span_us - most_off_us) for call in traces[SOLUTION]]
-    return times_us
-
-
-def _accounts_for(spin_us: float, calls: Sequence[TracedCall], readings: Sequence[Reading]) -> bool:
-    """Whether a trace can be trusted: the host was done within the spin, and its kernels span the two events."""
-    if min(call.time_us for call in calls) < 0.01 or median(reading.host_us for reading in readings) > spin_us:
-        return False
-    unseen_us = median(reading.time_us - call.span_us for call, reading in zip(calls, readings, strict=True))
-    return abs(unseen_us) < _EVENT_OVERHEAD_US
+    def _traces(self, blocks: Blocks, cell: Cell, samples: CellSamples) -> None:
+        """A trace is on the worker's word. One that does not span the judge's time for its block is not used."""
+        count, calls, failed = min(samples.count, _TRACED_CALLS), list[TracedCall](), 0
+        deadline = time.monotonic() + self._effort.budget_s
+        ranks = self._checker is not None and self._effort.traced_calls > _TRACED_CALLS
+        while failed < _TRACES:
+            block = blocks.run(cell, count, 0.0, is_fresh=ranks, trace_after_us=_TRACE_SPIN_US)
+            if ranks:
+                lasting = block.witnessed[-1:] if samples.copies_outputs else block.witnessed
+                self._check(blocks, replace(block, witnessed=lasting), is_due=True)
+            if len(block.trace.calls) != count or block.trace.span_us < 0.8 * block.time.loop_us - _TRACE_SPIN_US / 2:
+                failed += 1
+                continue
+            calls += block.trace.calls[count > 2 :]  # the first finds the weights cold
+            unfinished = sum(call.unfinished for call in calls)
+            if unfinished > 1 and self._checker:
+                message = "kernels on another stream outlast the call: make the caller's stream wait for them"
+                raise Rejected(
+                    Verdict.INVALID, replace(place(self._reference.after_declared(cell.trial)), message=message)
+                )
+            has_enough = len(calls) >= self._effort.traced_calls - 1 or time.monotonic() > deadline
+            if has_enough and (len(calls) > 2 or not unfinished):
+                break
+        samples.gpu_us = [max(call.time_us, 1.0) for call in calls]
+        typical_us = median(samples.gpu_us or [0.0])
+        samples.launches = min(calls, key=lambda call: abs(call.time_us - typical_us)).launches if calls else ()

@@ -1,28 +1,25 @@
-"""Calls a model under the stopwatch. The reference and the solution are timed by this same code."""
+"""Makes one call at a time, on input tensors that are refilled, and holds its leaves for the judge."""
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 
 import torch
 
-from harness.engine.device.base import Device, Reading
-from harness.engine.model.arguments import Arguments, Layout, View
+from harness.engine.device.base import Device, Findings
+from harness.engine.model.arguments import Layout, View
 from harness.engine.model.call import Call, ModelCaller
 from harness.engine.model.outputs import GRADIENT, OUTPUT, Leaf, Unfinished, checksum
 from harness.engine.model.taint import storage_id
 
 
-class Runner:
+class SingleCalls:
     def __init__(self, caller: ModelCaller, device: Device) -> None:
-        self.caller, self._device = caller, device
-        self.leaves: dict[str, Leaf] = {}
+        self._caller, self._device = caller, device
         self.left_threads = False  # alive when the last call returned, whether idle or not
-        self._layout = Layout()
-        self._last_call: Call | None = None
-        self._memories: list[torch.Tensor] = []
-        self._tensors: list[torch.Tensor] = []
-        self._on_return: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        self.leaves: dict[str, Leaf] = {}
+        self._on_return: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # each leaf with its checksum then
+        self._layout, self._memories, self._tensors = Layout(), list[torch.Tensor](), list[torch.Tensor]()
 
     def memories_for(self, layout: Layout) -> list[torch.Tensor]:
         """The memory for a call's inputs. It is reused while the shapes stay, which exposes caching by address."""
@@ -36,31 +33,24 @@ class Runner:
     def release(self) -> None:
         self.leaves, self._on_return, self._layout, self._memories, self._tensors = {}, [], Layout(), [], []
 
-    def call(self, call: Call, fill: Callable[[Sequence[torch.Tensor]], object]) -> Reading:
-        """Makes one timed call. `fill` queues the inputs' copy behind the spin, so an unordered stream misses it."""
-        if call.lead_in and self._last_call:
-            self.leaves, self._on_return = {}, []
-            self.caller.prepare(self._last_call, self._tensors)
-            self.caller.collect(*self.caller.run())
-        memories, self._last_call = self.memories_for(call.form.layout), call
-        self.caller.prepare(call, self._tensors)
-        with self._device.guard(call.guarded_bytes) as overruns:
-            self._device.start(call.spin_us, lambda: fill(memories))
-            result = self.caller.run()
-            self._device.stop()
+    def call(self, call: Call, fill: Callable[[Sequence[torch.Tensor]], object]) -> Findings:
+        """`fill` queues the copy of the inputs."""
+        memories, device = self.memories_for(call.form.layout), self._device
+        self._caller.enter(call.mode, call.seed)
+        prepared = self._caller.prepare(call.form, call.mode, self._tensors)
+        with nullcontext(Findings()) if call.guarded_bytes is None else device.guard(call.guarded_bytes) as findings:
+            device.before_call(lambda: fill(memories))
+            result = prepared.run()
+            device.after_calls()
             self.left_threads = threading.active_count() > 1
-            self.leaves = self.caller.collect(*result)
+            self.leaves = self._caller.collect(prepared, result)
             self._on_return = [
                 (name, leaf.tensor, checksum(leaf.tensor))
                 for name, leaf in self.leaves.items()
                 if leaf.tensor is not None and (self.left_threads or name.startswith((OUTPUT, GRADIENT)))
             ]
-            reading = self._device.read()
-        return replace(reading, overrun=overruns[0]) if overruns else reading
-
-    def call_on(self, call: Call, inputs: Arguments) -> Reading:
-        """Makes a call on inputs that this process holds."""
-        return self.call(call, lambda memories: list(map(torch.Tensor.copy_, memories, inputs.memories)))
+            device.synchronize()
+        return findings
 
     def confirm_finished(self) -> None:
         for name, tensor, on_return in self._on_return:

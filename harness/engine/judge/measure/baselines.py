@@ -1,0 +1,65 @@
+"""Times eager PyTorch or `torch.compile` as a solution is timed, in several workers."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from statistics import median
+
+from harness import limits
+from harness.engine.judge.context.card_access import CardAccess
+from harness.engine.judge.context.construction import constructions
+from harness.engine.judge.context.reference import Reference
+from harness.engine.judge.context.rejection import during, place
+from harness.engine.judge.context.worker_client import WorkerClient
+from harness.engine.judge.measure.cells import Cell
+from harness.engine.judge.measure.sampler import Effort, Sampler, Samples
+from harness.engine.protocol.evaluating import Baseline, BaselineCell
+from harness.engine.timing import statistics
+
+_FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8
+_BUDGETS_FOR_PROCESSES = 48  # of one cell in one process
+_TIGHT = 0.004  # the half-width that it would give a solution from one process
+
+
+def measure(
+    cells: Sequence[Cell],
+    reference: Reference,
+    start_worker: Callable[[], AbstractContextManager[WorkerClient]],
+    access: CardAccess,
+    effort: Effort,
+) -> Baseline:
+    """Raises Rejected if a worker fails."""
+    processes, started = list[Samples](), time.monotonic()
+    while True:
+        with start_worker() as worker:
+            _construct(reference, worker)
+            processes.append(Sampler(reference, worker, None, effort, random.Random()).sample(cells, access))
+        effort = effort.after(processes[0])
+        baseline, spent_s = _summed_up(processes), time.monotonic() - started
+        spread = statistics.pooled([statistics.between(cell.wall_us) for cell in baseline.cells])
+        fewest = _FEWEST_PROCESSES if spent_s < limits.SLOW_S else 2
+        is_spent = spent_s > _BUDGETS_FOR_PROCESSES * effort.budget_s or len(processes) == _MOST_PROCESSES
+        if len(processes) >= fewest and (is_spent or spread.half_width <= _TIGHT):
+            return baseline
+
+
+def _construct(reference: Reference, worker: WorkerClient) -> None:
+    next(constructions(reference, worker))
+    if reference.models.is_stateful:
+        with during(place(reference.trials.declared)):
+            for trial in reference.trials.declared:
+                worker.call(trial, reference.draw(trial))
+            worker.save_state()
+
+
+def _summed_up(processes: Sequence[Samples]) -> Baseline:
+    overhead_us = median(time_us for process in processes for time_us in process.empty_us)
+    cells = []
+    for same in zip(*(process.cells for process in processes), strict=True):
+        reading_us = median(block.reading_us for samples in same for block in samples.blocks)
+        wall_us = tuple(tuple(block.call_us(overhead_us, reading_us) for block in samples.blocks) for samples in same)
+        gpu_us = tuple(tuple(samples.gpu_us) for samples in same if samples.gpu_us)
+        cells.append(BaselineCell(wall_us, gpu_us, reading_us, same[0].launches, same[0].findings.peak_bytes))
+    cautions = {caution.kind: caution for process in processes for caution in process.cautions}
+    return Baseline(tuple(cells), overhead_us, tuple(cautions.values()))

@@ -1,0 +1,213 @@
+"""Times blocks of calls in one worker, by the judge's clock, and checks any of those calls."""
+
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from harness.engine import memory_plan
+from harness.engine.device.base import Trace
+from harness.engine.judge.checks.solution_checker import SolutionChecker
+from harness.engine.judge.context.card_access import CardAccess
+from harness.engine.judge.context.reference import Reference
+from harness.engine.judge.context.rejection import Rejected, during, place
+from harness.engine.judge.context.worker_client import WorkerClient
+from harness.engine.judge.measure.arena import Arena
+from harness.engine.judge.measure.cells import Cell
+from harness.engine.judge.measure.witness import Witness
+from harness.engine.judge.measure.worker_memory import CardMemory, HostMemory, is_readable_here
+from harness.engine.model.arguments import Layout
+from harness.engine.protocol import calling, timing
+from harness.engine.reference.models import forward_seed
+from harness.record import Failure, Verdict
+from harness.system.processes import stay_on
+from harness.trial import History
+
+_WITNESSED_CALLS = 3  # beside the last
+_ASLEEP_SHARE = 0.8  # of a block's expected time. A judge that spins throughout slows a worker on the same core.
+_WHERE = Failure("timed calls", "")
+
+
+@dataclass(frozen=True)
+class BlockTime:
+    count: int
+    loop_us: float  # with what the worker took of the device while the arena was filled
+    reading_us: float  # from the end of the loop until its outputs had been read
+
+    def call_us(self, overhead_us: float, usual_reading_us: float) -> float:
+        """The two arguments are what a baseline's blocks have shown, so no solution has a say in them."""
+        late_us = max(0.0, self.reading_us - 2 * usual_reading_us)
+        return max(self.loop_us - overhead_us + late_us, self.loop_us / 10, 1e-3) / self.count
+
+
+@dataclass(frozen=True)
+class Block:
+    cell: Cell
+    calls: History
+    time: BlockTime
+    witnessed: tuple[int, ...]  # the calls that can be checked
+    witness: Witness
+    was_readable: bool
+    held_bytes: int
+    trace: Trace
+
+
+class Blocks:
+    def __init__(
+        self,
+        reference: Reference,
+        worker: WorkerClient,
+        arena: Arena,
+        room_bytes: int,
+        secret: random.Random,
+        on_gpu: bool,
+    ) -> None:
+        self._reference, self._worker, self._arena, self._room_bytes = reference, worker, arena, room_bytes
+        self._secret, self._on_gpu = secret, on_gpu
+        self._memory = CardMemory(arena.buffer.bytes) if on_gpu else HostMemory(worker.memory_file)
+        self.is_witnessed = arena.is_direct and is_readable_here("cuda" if on_gpu else "cpu")
+        self.draw_s = 0.0  # for one call's inputs
+
+    def most_calls(self, cell: Cell, held_bytes: int, *, copies_outputs: bool) -> int:
+        """As many as the memory has room for."""
+        slot_bytes = timing.slot_bytes(cell.layout) + copies_outputs * cell.output_bytes
+        fitting = min(self._arena.buffer.bytes.nbytes // slot_bytes, self._room_bytes // max(slot_bytes, held_bytes))
+        return max(1, min(cell.most_calls, fitting))
+
+    def run(
+        self,
+        cell: Cell,
+        count: int,
+        expected_us: float,
+        *,
+        is_fresh: bool,
+        copies_outputs: bool = False,
+        trace_after_us: float | None = None,
+    ) -> Block:
+        """Unless `is_fresh`, it may repeat the last block's inputs, and then cannot be checked."""
+        if is_fresh or not self._arena.holds(cell.layout, count):
+            self._draw(cell, count)
+        others = self._secret.sample(range(count - 1), min(_WITNESSED_CALLS, count - 1))
+        witnessed = (*sorted(others), count - 1)
+        witness = Witness(cell.results, count, witnessed if self.is_witnessed else (), self._secret)
+        request = timing.PrepareBlock(
+            cell.trial.mode,
+            cell.layout,
+            tuple(self._arena.skeletons),
+            tuple(map(forward_seed, self._calls)),
+            cell.reseeding,
+            cell.results,
+            copies_outputs,
+            trace_after_us,
+        )
+        with during(replace(place(self._history(cell, self._calls)), trial="timed calls", shape=cell.label)):
+            self._worker.rewind()
+            loop_us, reading_us, ended = self._clocked(request, expected_us, witness)
+        if self._reference.needs.is_large:
+            self._arena.drop_inputs()
+        was_readable = not self.is_witnessed or self._memory.follow(ended)
+        block_time = BlockTime(count, loop_us, reading_us)
+        return Block(cell, self._calls, block_time, witnessed, witness, was_readable, ended.held_bytes, ended.trace)
+
+    def empty_us(self, mode: str) -> float:
+        """What a block costs beside its calls: two messages, and on a GPU a change of context and a synchronise."""
+        self._arena.drop_inputs()
+        request = timing.PrepareBlock(mode, Layout(), (), (), timing.Reseeding.NONE, (), False, None)
+        with during(_WHERE):
+            return self._clocked(request, 0.0, Witness((), 0, (), self._secret))[0]
+
+    def check(self, block: Block, number: int, checker: SolutionChecker) -> None:
+        """Checks one of the witnessed calls of the last block. Raises Rejected."""
+        history = self._history(block.cell, block.calls[: number + 1])
+        where = replace(place(history), shape=block.cell.label)
+
+        def confirm(name: str, tensor: torch.Tensor) -> None:
+            if block.was_readable and not block.witness.agrees_with(number, name, tensor):
+                message = f"{name} was not complete when the clock stopped: finish all work before forward returns"
+                raise Rejected(Verdict.INVALID, replace(where, tensor=name, message=message))
+
+        counts: Callable[[str], bool] = bool if number == len(block.calls) - 1 else block.cell.outlasts_later_calls
+        with during(where), self._worker.inspecting(confirm):
+            self._worker.ask(timing.SelectCall(number))
+            if failure := checker.check_made_call(history, counts):
+                raise Rejected(Verdict.INCORRECT, failure)
+
+    def close(self) -> None:
+        del self._memory
+
+    def _history(self, cell: Cell, calls: History) -> History:
+        return self._reference.after_declared(*(calls if cell.is_stateful else calls[-1:]))
+
+    def _draw(self, cell: Cell, count: int) -> None:
+        started = time.monotonic()
+        seeds = (self._secret.getrandbits(48) for _ in range(count))
+        self._calls = tuple(replace(cell.trial, name=f"timed call {n}", seed=seed) for n, seed in enumerate(seeds, 1))
+        self._arena.draw(cell.layout, count, self._reference.draws(self._calls))
+        self.draw_s = (time.monotonic() - started) / count
+
+    def _clocked(
+        self, request: timing.PrepareBlock, expected_us: float, witness: Witness
+    ) -> tuple[float, float, timing.BlockEnded]:
+        if not self._arena.is_direct:
+            self._arena.fill()
+        self._worker.ask(request)
+        spin_after_s = _ASLEEP_SHARE * expected_us / 1e6 if self._on_gpu else math.inf  # a CPU needs its cores
+        started_ns, charged_us = self._arena.reveal()
+        places = self._worker.ask(timing.RunBlock(), spin_after_s=spin_after_s)
+        stopped_ns = time.perf_counter_ns()
+        witness.take(places)
+        witness.read(self._memory.read)
+        reading_us = (time.perf_counter_ns() - stopped_ns) / 1e3
+        return (stopped_ns - started_ns) / 1e3 + charged_us, reading_us, self._worker.ask(timing.EndBlock())
+
+
+@contextmanager
+def timed_blocks(
+    cells: Sequence[Cell], reference: Reference, worker: WorkerClient, access: CardAccess, secret: random.Random
+) -> Iterator[Blocks]:
+    """Has the card to itself, with an arena that suits these cells. Its memory is given back before the card is."""
+    card, device = access.card, access.device
+    with access.lock.exclusive(), _on_separate_cores(worker, access.is_gpu):
+        device.release_memory()
+        room_bytes = memory_plan.arena_room_bytes(card.device)
+        slots = [(timing.slot_bytes(cell.layout) + cell.output_bytes, cell.most_calls) for cell in cells]
+        arena = Arena(max(max(size, min(size * most, room_bytes)) for size, most in slots), access, worker.pids)
+        extra_share = 2 * arena.buffer.bytes.nbytes / card.memory_bytes if access.is_gpu else 0.0
+        worker.borrowed.append(arena.buffer)
+        with during(_WHERE):
+            opening = timing.OpenArena(arena.buffer.address, arena.is_direct, worker.memory_share + extra_share)
+            worker.ask(opening, arena.buffer.descriptors)
+        blocks = Blocks(reference, worker, arena, room_bytes, secret, access.is_gpu)
+        try:
+            with access.more_memory(extra_share):
+                yield blocks
+        finally:
+            blocks.close()
+            arena.close()
+            device.release_memory()
+        with during(_WHERE):
+            if worker.ask(timing.CloseArena(worker.memory_share)).is_released:
+                worker.borrowed.pop()
+
+
+@contextmanager
+def _on_separate_cores(worker: WorkerClient, on_gpu: bool) -> Iterator[None]:
+    """On a GPU both processes spin around a block. With no core idle, Linux would wake one on the other's."""
+    cores = tuple(sorted(os.sched_getaffinity(0)))
+    if not on_gpu or len(cores) < 2:
+        yield
+        return
+    with during(_WHERE):
+        worker.ask(calling.UseCores(cores[len(cores) // 2 :]))
+    stay_on(cores[: len(cores) // 2])
+    try:
+        yield
+    finally:
+        stay_on(cores)
+    with during(_WHERE):
+        worker.ask(calling.UseCores(cores))

@@ -1,0 +1,61 @@
+"""Makes one record of those of a solution's workloads."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.engine.timing.statistics import mean_speedup, mean_time
+from harness.record import Record, Timing, Verdict
+from harness.record.reasons import reason
+
+
+def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
+    """Only the last of them may be a rejection."""
+    records = list(by_workload.values())
+    last = records[-1]
+    failures = [replace(f, workload=name) for name, record in by_workload.items() for f in record.failures]
+    verdict = Verdict.FRAGILE if last.verdict.accepted and failures else last.verdict
+    if not verdict.accepted:
+        failures = failures[len(failures) - len(last.failures) :]
+    timed = records if verdict.accepted else []
+    timings = [timing for record in timed for timing in record.timings]
+    rules = [record.kernelbench for record in records if record.kernelbench]
+    return replace(
+        last,
+        verdict=verdict,
+        reason=_in(list(by_workload)[-1], last.reason) or reason(failures, seed),
+        failures=tuple(failures),
+        timings=tuple(timings),
+        speedups=_by_mode(timings, "speedup", mean_speedup),
+        speedups_vs_compile=_by_mode(timings, "speedup_vs_compile", mean_speedup),
+        wall_speedups=_by_mode(timings, "wall_speedup", mean_speedup),
+        gpu_speedups=_by_mode(timings, "gpu_speedup", mean_speedup),
+        times=_by_mode(timings, "time", mean_time),
+        profiles=tuple(profile for record in timed for profile in record.profiles),
+        cautions=tuple({c.kind: c for record in reversed(timed) for c in record.cautions}.values()),
+        notes=_distinct(record.notes for record in records),
+        audit=tuple(_in(name, finding) for name, record in by_workload.items() for finding in record.audit),
+        own_kernel="unused" if any(record.own_kernel == "unused" for record in records) else last.own_kernel,
+        torch_operators=tuple(sorted(_distinct(record.torch_operators for record in records))),
+        kernelbench=next((rule for rule in rules if not rule.correct), last.kernelbench),
+        builds=tuple({build.key or build: build for record in reversed(records) for build in record.builds}.values()),
+        dependencies=None if last.dependencies is None else _distinct(record.dependencies or () for record in records),
+        jittered_sizes=records[0].jittered_sizes,
+        log="\n".join(_distinct([record.log] for record in records if record.log)),
+    )
+
+
+def _in(workload: str, text: str) -> str:
+    return f"{text} (workload {workload})" if workload and text else text
+
+
+def _distinct(groups: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+def _by_mode(timings: Sequence[Timing], field: str, mean: Callable[[Iterable[Any]], Any]) -> dict[str, Any]:
+    """The mean over the workloads of the means over their shapes, for each mode in which every timing has the field."""
+    values: dict[str, dict[str, list[Any]]] = {}
+    for timing in timings:
+        values.setdefault(timing.mode, {}).setdefault(timing.workload, []).append(getattr(timing, field))
+    return {mode: mean(map(mean, each.values())) for mode, each in values.items() if all(map(all, each.values()))}
