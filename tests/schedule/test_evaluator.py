@@ -111,7 +111,7 @@ def test_closing_answers_those_who_wait_for_a_builder_or_a_judge():
     with ThreadPoolExecutor(len(jobs)) as pool:
         waiting = [pool.submit(list, evaluator.run([one], lambda *_: building.release())) for one in jobs]
         building.acquire()
-        wait_for(lambda: len(evaluator._backend._open) == len(jobs))
+        wait_for(lambda: len(evaluator._backend._backlog) == len(jobs))
         evaluator.close()
         assert all(isinstance(caller.exception(60), HarnessError) for caller in waiting)
 
