@@ -1,12 +1,11 @@
 """Source files as people save them, turned into plain text with every line where the file has it."""
 
-import io
 import json
 import os
 import re
 import stat
-import tokenize
 from dataclasses import replace
+from importlib.util import decode_source
 from pathlib import Path
 
 from harness import limits
@@ -54,17 +53,25 @@ def source_from_text(name: str, text: str) -> Source:
 
 
 def decoded(data: bytes) -> str:
-    """By its byte-order mark, else its encoding line, else as UTF-8. Raises ValueError with the cause and the fix."""
-    encoding = _encoding_of(data)
+    """As Python reads a source file, and UTF-16 too. Raises ValueError with the cause and the fix.
+
+    Nothing is guessed from the content: a statistical detector misreads valid UTF-8 whose comments hold a formula.
+    """
+    unicode = json.detect_encoding(data)
     try:
-        return data.decode(encoding).lstrip("\ufeff")
-    except LookupError:
-        raise ValueError(f"its encoding line names {encoding!r}, which is no text encoding. Write utf-8") from None
-    except UnicodeDecodeError as error:
-        line = _with_newlines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise ValueError(
-            f"byte 0x{data[error.start]:02x} on line {line} is not valid {encoding.upper()}. Save the file as UTF-8"
-        ) from None
+        return decode_source(re.sub(rb"\r\n?", b"\n", data)) if unicode == "utf-8" else data.decode(unicode)
+    except (UnicodeDecodeError, SyntaxError, LookupError) as error:
+        raise ValueError(f"{_why_undecodable(error)}. Save the file as UTF-8") from None
+
+
+def _why_undecodable(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        where = "line " + str(error.object.count(b"\n", 0, error.start) + 1)
+    elif isinstance(error.__context__, UnicodeDecodeError):  # from the search for an encoding line
+        error, where = error.__context__, "line 1 or 2"
+    else:
+        return str(error).partition(";")[0]
+    return f"byte 0x{error.object[error.start]:02x} on {where} is not valid {error.encoding.upper()}"
 
 
 def _bytes_of(path: str) -> bytes:
@@ -77,24 +84,8 @@ def _bytes_of(path: str) -> bytes:
         return file.read(size)
 
 
-def _encoding_of(data: bytes) -> str:
-    if (unicode := json.detect_encoding(data)) != "utf-8":  # UTF-16, UTF-32, or a byte-order mark
-        return unicode
-    if b"coding" not in data[:1024]:
-        return "utf-8"
-    head = io.BytesIO(_with_newlines(data[:1024].decode("ascii", "ignore")).encode())
-    try:
-        return tokenize.detect_encoding(head.readline)[0]
-    except SyntaxError as error:
-        return error.msg.rpartition(" ")[2]  # an unknown name, which decoding reports
-
-
-def _with_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
 def _cleaned(text: str) -> str:
-    text = _with_newlines(text.lstrip("\ufeff").rstrip("\x1a\0"))
+    text = text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"line {line} holds a NUL byte, so it is not Python source. Save it as plain UTF-8 text")

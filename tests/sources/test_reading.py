@@ -43,6 +43,14 @@ def test_an_encoding_line_is_obeyed_and_then_says_utf8(tmp_path, first):
     assert source.text.endswith("# -*- coding: utf-8 -*-\n" + CLEAN)
 
 
+@pytest.mark.parametrize(
+    "comment", ["y = \u03b3·x\u0302 + β, \u03c3² ≈ 1 → ∑", "axis→grid", "融合卷积", "encoding='cp1252' é"]
+)
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, comment):
+    text = f"import torch  # {comment}\n"
+    assert read(tmp_path, text).text == text
+
+
 def test_an_encoding_line_after_code_is_only_a_comment(tmp_path):
     text = "import os\n# coding: latin-1\n" + CLEAN
     assert read(tmp_path, text).text == text
@@ -52,7 +60,8 @@ def test_an_encoding_line_after_code_is_only_a_comment(tmp_path):
     ("data", "cause"),
     [
         (b"import os\n" + CLEAN.encode("latin-1"), "byte 0xe9 on line 2"),
-        (b"# coding: klingon\n", "'klingon'"),
+        (b"# coding: klingon\n", "unknown encoding: klingon"),
+        (CLEAN.encode("latin-1"), "byte 0xe9 on line 1 or 2 is not valid UTF-8. Save the file as UTF-8"),
         (b"# coding: hex\n", "'hex'"),
         (b"import os\nx = 1\0\ny = 2\n", "line 2 holds a NUL"),
     ],
