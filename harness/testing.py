@@ -8,7 +8,7 @@ from typing import Any
 from harness.errors import UsageError
 from harness.job import Job, Source
 from harness.record import Record, Verdict
-from harness.schedule.jittered_sizes import require_taken
+from harness.schedule.jittered_sizes import require_enough_jittered
 from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
 from harness.sources.reading import read_source
@@ -34,7 +34,7 @@ def assert_correct(
         import pytest
 
         pytest.skip(f"{record.solution_path} is needs_gpu: {record.reason}", allow_module_level=True)
-    require_taken(chosen.sizes, [(job.problem.name, record.jittered_sizes)])
+    require_enough_jittered(chosen.sizes, [(job.problem.name, record.jittered_sizes)])
     if record.verdict != Verdict.CORRECT:
         repeat = f"\nseed={record.seed} repeats the same trials." if any(f.calls for f in record.failures) else ""
         raise AssertionError(f"{record.solution_path}: {record.feedback(_FEEDBACK_CHARACTERS)}{repeat}")

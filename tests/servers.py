@@ -113,7 +113,7 @@ class _Fake:
     def __init__(self, _device):
         self._folder = Path(os.environ["FAKE_FOLDER"])
 
-    def get_ready(self, settings):
+    def warm_up(self, settings):
         pass
 
     def submit(self, task):

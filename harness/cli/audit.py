@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     if not args.only_sizes:
         parsing.refuse(args, ["--sizes"], "in an audit unless --only-sizes comes with it")
     idle = ["--solutions", "--results", *options.setting_flags(without=_FOR_THE_REFERENCE)]
-    parsing.note_idle(args, idle, "in an audit, which runs no solution and stores nothing")
+    parsing.warn_if_given(args, idle, "in an audit, which runs no solution and stores nothing")
 
     from harness.report import as_json
     from harness.report.screen import Screen
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
             raise UsageError(f"There is no problem {target}. Give a file, a folder, or a name from {args.problems}.")
         is_whole = path.suffix == ".py" and not (args.level or args.id)
         problems += [read_source(path)] if is_whole else find_problems(path, levels=args.level, ids=args.id)
-    options.note_unmatched(args, problems)
+    options.warn_of_unmatched(args, problems)
     with options.evaluator_from(args, options.settings_from(args)) as evaluator:
         require_sizes(evaluator, [Job(problem, Source("audit", "")) for problem in problems])
         records = sorted(evaluator.audit(problems), key=lambda record: record.problem)

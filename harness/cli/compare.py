@@ -42,7 +42,9 @@ def main(argv: list[str]) -> int:
     if args.before.is_dir():
         stored = "with two results folders, which are compared as they are stored"
         parsing.refuse(args, ["--force", "--level", "--id", *options.setting_flags(without=_HOW_TO_RUN)], stored)
-        parsing.note_idle(args, ["--problems", "--solutions", "--results", *options.BACK_ENDS, *_HOW_TO_RUN], stored)
+        parsing.warn_if_given(
+            args, ["--problems", "--solutions", "--results", *options.BACK_ENDS, *_HOW_TO_RUN], stored
+        )
         if args.before.samefile(args.after):
             parsing.warn(f"Both are the folder {args.after}, so nothing can differ. Give an earlier copy of it first.")
 

@@ -31,5 +31,5 @@ def main(argv: list[str]) -> int:
             grid.add_row("", "", Text(wording.one_line(check.fix), colour))
     screen = Screen()
     screen.draw(grid)
-    screen.heading(f"{wording.count(faults, 'fault')} to mend." if faults else "No faults.")
+    screen.heading(f"{wording.count(faults, 'fault')} to fix." if faults else "No faults.")
     return int(faults > 0)

@@ -16,7 +16,7 @@ from harness.errors import HarnessError, UsageError
 from harness.job import Job, digest
 from harness.record import Record, Verdict, launches, mismatch
 from harness.report.explain import counters, error_map, speed
-from harness.results.resume import is_of, still_stands
+from harness.results.resume import is_reusable, is_up_to_date
 from harness.results.shrinking import Shrunk
 from harness.results.store import Store
 from harness.results.sweep import folder_of
@@ -38,13 +38,13 @@ def main(argv: list[str]) -> int:
     ncu = _require_ncu(settings) if args.ncu else None
     with ExitStack() as held:
         evaluator = cache(lambda: held.enter_context(options.evaluator_from(args, settings)))  # most calls need none
-        record, store = _stored(args, job, evaluator) or _judged(args, job, evaluator())
+        record, store = _find_stored(args, job, evaluator) or _judge(args, job, evaluator())
         trace = _write_trace(args, record, store)
         if not args.json:
             _show(record, store, trace)  # at once, since the rest may take minutes
-        counted, ncu_fault = _count(ncu, evaluator(), job, record) if ncu else ([], "")
+        counted, ncu_fault = _read_counters(ncu, evaluator(), job, record) if ncu else ([], "")
         shrunk, shrink_fault = _shrink(evaluator, job, record) if args.shrink else (None, "")
-    _finish(args, record, trace, counted, shrunk)
+    _show_the_rest(args, record, trace, counted, shrunk)
     if fault := "\n".join(filter(None, (ncu_fault, shrink_fault))):
         raise HarnessError(fault)
     return 0
@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _stored(args: argparse.Namespace, job: Job, evaluator: Callable[[], "Evaluator"]) -> tuple[Record, Store] | None:
+def _find_stored(
+    args: argparse.Namespace, job: Job, evaluator: Callable[[], "Evaluator"]
+) -> tuple[Record, Store] | None:
     """The newest record of the solution's present text: from any card, unless settings were given."""
     from harness.report.screen import Screen
 
@@ -82,14 +84,14 @@ def _stored(args: argparse.Namespace, job: Job, evaluator: Callable[[], "Evaluat
         if args.shrink and record.failures and record.failures[0].mode and not record.failures[0].calls:
             continue  # from a version that did not store a failure's calls
         if has_settings:
-            if still_stands(record, job, evaluator().settings, evaluator().card.name, evaluator().versions):
+            if is_reusable(record, job, evaluator().settings, evaluator().card.name, evaluator().versions):
                 return record, store
-        elif record.verdict.scored and is_of(record, job):
+        elif record.verdict.scored and is_up_to_date(record, job):
             return record, store
     return None
 
 
-def _judged(args: argparse.Namespace, job: Job, evaluator: "Evaluator") -> tuple[Record, Store]:
+def _judge(args: argparse.Namespace, job: Job, evaluator: "Evaluator") -> tuple[Record, Store]:
     from harness.report import terminal
     from harness.report.publish import publish_store
     from harness.schedule.jittered_sizes import require_sizes
@@ -114,7 +116,9 @@ def _spare(args: argparse.Namespace) -> Store:
 
 def _write_trace(args: argparse.Namespace, record: Record, store: Store) -> str | None:
     if not record.profiles:
-        parsing.note_idle(args, ["--trace"], "here: only a solution that was accepted and timed on a GPU has a trace")
+        parsing.warn_if_given(
+            args, ["--trace"], "here: only a solution that was accepted and timed on a GPU has a trace"
+        )
         return None
     text, path = json.dumps(speed.trace(record)), args.trace or store.log_path(record).with_suffix(".trace")
     try:
@@ -141,7 +145,9 @@ def _require_ncu(settings: Settings) -> str:
     return ncu
 
 
-def _count(ncu: str, evaluator: "Evaluator", job: Job, record: Record) -> tuple[list[counters.LaunchCounters], str]:
+def _read_counters(
+    ncu: str, evaluator: "Evaluator", job: Job, record: Record
+) -> tuple[list[counters.LaunchCounters], str]:
     """The counters, or why there are none."""
     from harness.engine.protocol.evaluating import Order
     from harness.engine.protocol.starting import Tool
@@ -166,7 +172,7 @@ def _shrink(evaluator: Callable[[], "Evaluator"], job: Job, record: Record) -> t
     from harness.report.explain.shrunk import progress
     from harness.schedule.shrink import shrink
 
-    if not _names_its_calls(record):
+    if not _can_be_replayed(record):
         why = ", and its failure is in no single call" if record.verdict.scored and record.failures else ""
         parsing.warn(f"There is nothing to shrink: the solution is {record.verdict}{why}.")
         return None, ""
@@ -176,7 +182,7 @@ def _shrink(evaluator: Callable[[], "Evaluator"], job: Job, record: Record) -> t
         return None, str(error)
 
 
-def _names_its_calls(record: Record) -> bool:
+def _can_be_replayed(record: Record) -> bool:
     return bool(record.verdict.scored and record.failures and record.failures[0].calls)
 
 
@@ -190,7 +196,7 @@ def _show(record: Record, store: Store, trace: str | None) -> None:
         screen.verbatim(trace, indent=2)
 
 
-def _finish(
+def _show_the_rest(
     args: argparse.Namespace,
     record: Record,
     trace: str | None,
@@ -211,7 +217,7 @@ def _finish(
     display.show_counters(screen := Screen(), counted)
     if shrunk:
         smallest.show(screen, shrunk)
-    elif not args.shrink and _names_its_calls(record):
+    elif not args.shrink and _can_be_replayed(record):
         screen.say("\nAdd --shrink for the smallest sizes and the simplest trial that still fail.", "dim")
     screen.heading("To repeat it" if shrunk else "To repeat the same trials")
     screen.verbatim(repeat, indent=2)

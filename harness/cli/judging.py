@@ -11,7 +11,7 @@ from harness.report.screen import Screen
 from harness.results.excerpt import Result
 from harness.results.index import FEWEST_TO_INDEX
 from harness.results.kernelbench.runs import run_name
-from harness.results.resume import still_stands
+from harness.results.resume import is_reusable
 from harness.results.store import Store, newest, whole
 from harness.schedule.evaluator import Evaluator
 from harness.sources.naming import sample_of
@@ -43,13 +43,13 @@ def stored_for(jobs: Sequence[Job], store: Store) -> Sequence[Result]:
 
 
 def judge_stale(jobs: Sequence[Job], evaluator: Evaluator, store: Store, stored: Sequence[Result]) -> list[Result]:
-    """A record for each job, in order: one of `stored` that still stands, or a new one, stored as it finishes."""
+    """A record for each job, in order: a reusable one of `stored`, or a new one, stored as it finishes."""
     rows = {record.row: record for record in newest(stored)}
     pending = [
         job
         for job in jobs
         if (record := rows.get(job.row)) is None
-        or not still_stands(record, job, evaluator.settings, evaluator.card.name, evaluator.versions)
+        or not is_reusable(record, job, evaluator.settings, evaluator.card.name, evaluator.versions)
     ]
     _warn_of_another_run(pending, rows)
     with terminal.progress(len(pending)) as progress:

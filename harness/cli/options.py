@@ -133,7 +133,7 @@ def evaluator_from(args: argparse.Namespace, settings: Settings) -> "Evaluator":
     for name in ("sandbox", "timeout_s", "build_timeout_s", "time_budget_s", "memory_gib"):
         flag, held = _FLAGS[name][0], getattr(evaluator.settings, name)
         if flag in parsing.given(args) and held != getattr(settings, name):
-            parsing.warn(f"The server holds every job to {flag} {held}.")
+            parsing.warn(f"The server limits every job to {flag} {held}.")
     return evaluator
 
 
@@ -159,7 +159,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
     if settings.check_only:
         untimed = "with --check-only, which times nothing"
         parsing.refuse(args, ["--baseline"] * settings.compile_baseline, untimed)
-        parsing.note_idle(args, ["--time-budget", "--rank"], untimed)
+        parsing.warn_if_given(args, ["--time-budget", "--rank"], untimed)
     elif "--time-budget" in parsing.given(args):
         most_s = settings.time_budget_s * (1 if settings.sizes or settings.only_sizes else 3) * len(settings.modes)
         if most_s > settings.timeout_s:
@@ -189,12 +189,12 @@ def jobs_from(args: argparse.Namespace, targets: Sequence[Path]) -> list[Job]:
     if targets and "--problems" in parsing.given(args) and not args.problems.exists():
         raise UsageError(f"{args.problems} does not exist. Check --problems.")
     for target in targets:
-        if not os.path.exists(target) and (advice := _likely_meant(args, target)):
+        if not os.path.exists(target) and (advice := _suggestion_for(args, target)):
             raise UsageError(f"{target} does not exist. {advice}")
     return find_jobs(args.problems, args.solutions, targets, levels=args.level, ids=args.id)
 
 
-def _likely_meant(args: argparse.Namespace, target: Path) -> str:
+def _suggestion_for(args: argparse.Namespace, target: Path) -> str:
     """For a word that is no path: a part of a list, or the name of a problem or a solution."""
     if re.fullmatch("[0-9,-]+", str(target)):
         return "Write a list with commas and no spaces, as in --sizes 32,4096."
@@ -206,7 +206,7 @@ def _likely_meant(args: argparse.Namespace, target: Path) -> str:
     return f"Give its file: {' or '.join(found[:3])}" if found else ""
 
 
-def note_unmatched(args: argparse.Namespace, selected: Iterable[Source]) -> None:
+def warn_of_unmatched(args: argparse.Namespace, selected: Iterable[Source]) -> None:
     """Names the values of --level and --id that selected nothing, where others did."""
     paths = {problem.path for problem in selected}
     if "" in paths:  # a problem that was not found has no number, and its rows say so

@@ -76,13 +76,13 @@ def given(args: argparse.Namespace) -> frozenset[str]:
 
 
 def refuse(args: argparse.Namespace, flags: Iterable[str], where: str) -> None:
-    """For flags that would be ignored, so that the answer is not to the question that was asked."""
+    """Raises UsageError if one of these flags was given. For flags whose being ignored would mislead."""
     if found := [flag for flag in flags if flag in given(args)]:
         raise UsageError(f"{', '.join(found)} cannot be used {where}. Leave {'them' if found[1:] else 'it'} out.")
 
 
-def note_idle(args: argparse.Namespace, flags: Iterable[str], where: str) -> None:
-    """For flags that are of no use, where the answer is still the one that was asked for."""
+def warn_if_given(args: argparse.Namespace, flags: Iterable[str], where: str) -> None:
+    """For flags that have no effect here, and are harmless to ignore."""
     if found := [flag for flag in flags if flag in given(args)]:
         warn(f"{', '.join(found)} {'have' if found[1:] else 'has'} no effect {where}.")
 
@@ -119,7 +119,7 @@ def sizes(text: str) -> tuple[int, ...]:
             f"{text!r} holds a range, and --sizes is one shape. For several, give the command sweep a --sizes for each"
         )
     if re.fullmatch(r"[0-9, ]*,0[0-9]{2}(,[0-9, ]*)?", text):
-        raise argparse.ArgumentTypeError(f"a comma in {text!r} parts two sizes. Write 4096, not 4,096")
+        raise argparse.ArgumentTypeError(f"a comma in {text!r} separates two sizes. Write 4096, not 4,096")
     if not all(re.fullmatch(r"\s*0*[1-9][0-9]*\s*", part) for part in text.split(",")):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of positive whole numbers such as 32,4096")
     return tuple(map(int, text.split(",")))

@@ -17,9 +17,9 @@ def main(argv: list[str]) -> int:
     _require_no_command(args.targets)
     settings, jobs = options.settings_from(args), options.jobs_from(args, args.targets)
     options.require_results_folder(args)
-    options.note_unmatched(args, (job.problem for job in jobs))
+    options.warn_of_unmatched(args, (job.problem for job in jobs))
     if args.watch:
-        parsing.note_idle(args, ["--strict"], "with --watch, which runs until Ctrl-C and then exits with 0")
+        parsing.warn_if_given(args, ["--strict"], "with --watch, which runs until Ctrl-C and then exits with 0")
 
     from harness.cli.judging import judge_and_publish
     from harness.record import Verdict

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
 
     from harness.report.as_json import emit
     from harness.results.store import Store
-    from harness.schedule.evaluator import Evaluator, get_ready
+    from harness.schedule.evaluator import Evaluator, warm_up
     from harness.schedule.server.messages import token
     from harness.service.access import Access
     from harness.service.server import serve
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
         print(end="", flush=True)
 
     with Evaluator(settings, ray=args.ray, server="") as evaluator:
-        get_ready(evaluator)
+        warm_up(evaluator)
         asyncio.run(serve(evaluator, Store(args.results), access, args.port, limits, announce))
     return 0
 

@@ -12,7 +12,7 @@ from harness.cli.single import run_command
 from harness.errors import UsageError
 from harness.job import Job, Source
 from harness.record import Record, Verdict
-from harness.results.resume import still_stands
+from harness.results.resume import is_reusable
 from harness.results.store import Store
 from harness.results.sweep import Sizes, Sweep, folder_of, ladder, latest
 from harness.settings import PRECISIONS, Settings
@@ -30,13 +30,13 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
     if args.stored:
         parsing.refuse(args, ["--force", "--vary", *options.setting_flags(without=_CHOOSE_CELLS)], _NOTHING_JUDGED)
-        parsing.note_idle(args, options.BACK_ENDS, _NOTHING_JUDGED)
+        parsing.warn_if_given(args, options.BACK_ENDS, _NOTHING_JUDGED)
     if args.shapes:
         parsing.refuse(args, ["--vary"], "with --sizes, which takes the place of the ladder")
     settings, jobs = options.settings_from(args), options.jobs_from(args, args.targets)
     options.require_results_folder(args)
-    options.note_unmatched(args, (job.problem for job in jobs))
-    records = _stored(args, jobs) if args.stored else _judged(args, jobs, settings)
+    options.warn_of_unmatched(args, (job.problem for job in jobs))
+    records = _read_sweep(args, jobs) if args.stored else _judge_sweep(args, jobs, settings)
     problems = dict.fromkeys(record.problem for record in records)
     _report(args, [Sweep(tuple(record for record in records if record.problem == name)) for name in problems])
     verdicts = {record.verdict for record in records}
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _judged(args: argparse.Namespace, jobs: Sequence[Job], settings: Settings) -> list[Record]:
+def _judge_sweep(args: argparse.Namespace, jobs: Sequence[Job], settings: Settings) -> list[Record]:
     from harness.schedule import jittered_sizes
 
     with options.evaluator_from(args, settings) as evaluator:
@@ -80,7 +80,9 @@ def _judged(args: argparse.Namespace, jobs: Sequence[Job], settings: Settings) -
             problem: jittered_sizes.jittered_sizes(evaluator, problem, evaluator.settings) for problem in problems
         }
         for sizes in args.shapes:
-            jittered_sizes.require_taken(sizes, ((problem.name, found) for problem, found in jittered.items()))
+            jittered_sizes.require_enough_jittered(
+                sizes, ((problem.name, found) for problem, found in jittered.items())
+            )
         if not args.precisions and all(found == () for found in jittered.values()):
             raise UsageError(
                 "There is nothing to sweep: no size is jittered. Have get_inputs take its sizes from "
@@ -92,7 +94,7 @@ def _judged(args: argparse.Namespace, jobs: Sequence[Job], settings: Settings) -
             for precision in dict.fromkeys(args.precisions or [None])
             for sizes in _shapes(args, job.problem, jittered[job.problem])
         ]
-        return _judge(args, cells, evaluator)
+        return _judge_cells(args, cells, evaluator)
 
 
 def _shapes(args: argparse.Namespace, problem: Source, jittered: tuple[Size, ...] | None) -> list[Sizes]:
@@ -107,8 +109,8 @@ def _shapes(args: argparse.Namespace, problem: Source, jittered: tuple[Size, ...
     return ladder(jittered, args.vary and args.vary - 1)
 
 
-def _judge(args: argparse.Namespace, cells: Sequence[Job], evaluator: "Evaluator") -> list[Record]:
-    """A record for each cell, in order. Each is stored as it finishes, and reused for as long as it stands."""
+def _judge_cells(args: argparse.Namespace, cells: Sequence[Job], evaluator: "Evaluator") -> list[Record]:
+    """A record for each cell, in order. Each is stored as it finishes, and reused until something changes."""
     from harness.report import terminal
 
     stored = {row: _read(args, row) for row in dict.fromkeys(cell.row for cell in cells) if not args.force}
@@ -116,7 +118,7 @@ def _judge(args: argparse.Namespace, cells: Sequence[Job], evaluator: "Evaluator
         cell: record
         for cell in cells
         for record in stored.get(cell.row, ())
-        if still_stands(record, cell, cell.settings or evaluator.settings, evaluator.card.name, evaluator.versions)
+        if is_reusable(record, cell, cell.settings or evaluator.settings, evaluator.card.name, evaluator.versions)
         and record.settings.check_only == evaluator.settings.check_only
     }
     pending = [cell for cell in cells if cell not in found]
@@ -135,7 +137,7 @@ def _labelled(cell: Job) -> Job:
     return replace(cell, solution=replace(cell.solution, name=" ".join(filter(None, words))))
 
 
-def _stored(args: argparse.Namespace, jobs: Sequence[Job]) -> list[Record]:
+def _read_sweep(args: argparse.Namespace, jobs: Sequence[Job]) -> list[Record]:
     found = []
     for problem in dict.fromkeys(job.problem.name for job in jobs):
         rows = [job.row for job in jobs if job.problem.name == problem]

@@ -46,7 +46,7 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
                     publisher.request()
                 unchanged = sum(isinstance(record, Excerpt) for record in records)
                 if unchanged > _MOST_UNCHANGED and not args.json:
-                    screen.say(f"{wording.count(unchanged, 'stored result')} still stand.")
+                    screen.say(f"{wording.count(unchanged, 'stored result')} are up to date.")
                     records = [record for record in records if not isinstance(record, Excerpt)]
                 for record in records:
                     if (before := last.get(record.row)) and before.speedups:
@@ -78,17 +78,17 @@ def saves(
 ) -> Iterator[list[Job]]:
     """Every job, then for ever those whose text has changed.
 
-    A change counts once two looks in a row agree, so that half a file is not judged.
+    A change counts once two polls in a row agree, so that half a file is not judged.
     """
     watched, fault = WatchedJobs(find_jobs, jobs_at), ""
-    watched.look()
+    watched.poll()
     judged = watched.versions
     seen: dict[Row, tuple[str, str]] | None = judged
     yield list(watched.jobs.values())
     while True:
         time.sleep(_POLL_S)
         try:
-            watched.look()
+            watched.poll()
         except UsageError as error:  # an editor may remove a file for a moment
             if seen is None and fault != str(error):
                 complain(fault := str(error))

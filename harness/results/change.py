@@ -44,9 +44,9 @@ def change(before: Record, after: Record, margin: float = 0.0) -> Change:
 
     One is faster only if it leads by more than `margin`, a fraction, with the intervals at their least favourable.
     """
-    if reason := _obstacle(before, after):
+    if reason := _why_not_comparable(before, after):
         return Change(before, after, Outcome.NOT_COMPARABLE, reason)
-    if step := _standing(after) - _standing(before):
+    if step := _verdict_rank(after) - _verdict_rank(before):
         outcome = Outcome.BETTER_VERDICT if step > 0 else Outcome.WORSE_VERDICT
         return Change(before, after, outcome, f"{before.verdict}, now {after.verdict}")
     if not after.verdict.accepted:
@@ -80,7 +80,7 @@ def changes(before: Iterable[Record], after: Iterable[Record], margin: float = 0
     return found
 
 
-def _obstacle(before: Record, after: Record) -> str:
+def _why_not_comparable(before: Record, after: Record) -> str:
     if (before.device, before.card) != (after.device, after.card):
         return f"they ran on different cards ({before.card} and {after.card})"
     if before.problem_hash != after.problem_hash:
@@ -90,5 +90,5 @@ def _obstacle(before: Record, after: Record) -> str:
     return next((f"one is {record.verdict}" for record in (before, after) if not record.verdict.scored), "")
 
 
-def _standing(record: Record) -> int:
+def _verdict_rank(record: Record) -> int:
     return {Verdict.CORRECT: 2, Verdict.FRAGILE: 1}.get(record.verdict, 0)

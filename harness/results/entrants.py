@@ -32,7 +32,7 @@ class Entrant:
     @property
     def headline_problems(self) -> int:
         """A sample 0 that was only checked, or judged on another card, is no miss."""
-        return self.problems - len(self.run.firsts_elsewhere if self.run else ())
+        return self.problems - len(self.run.firsts_measured_otherwise if self.run else ())
 
     @property
     def is_partial(self) -> bool:

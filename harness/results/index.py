@@ -48,7 +48,7 @@ class Index:
         )
         for kind in derivation.makers:
             database.execute(f"CREATE TABLE IF NOT EXISTS part_{kind} (number INTEGER PRIMARY KEY, text)")
-        self.contents = self._refreshed(signatures)
+        self.contents = self._update(signatures)
 
     def part(self, kind: str) -> Callable[[Excerpt], str]:
         """Gives the text of one kind for any record of `contents`."""
@@ -61,7 +61,7 @@ class Index:
 
         return of
 
-    def _refreshed(self, signatures: Mapping[str, str]) -> Contents[Excerpt]:
+    def _update(self, signatures: Mapping[str, str]) -> Contents[Excerpt]:
         kept, gone = [], []
         for number, name, signature, is_newest, text in self._database.execute("SELECT * FROM excerpts"):
             if signatures.get(folder := os.fsdecode(name)) == signature:
@@ -111,7 +111,7 @@ def with_index(store: Store, derivation: Derivation, work: Callable[[Index], T])
             if file.exists():
                 with suppress(sqlite3.DatabaseError, json.JSONDecodeError):
                     return run(file)
-            _make_room(home, store.folder.resolve())
+            _remove_stale_indexes(home, store.folder.resolve())
             return run(file)
     return run(":memory:")
 
@@ -121,7 +121,7 @@ def _locked(home: Path) -> FileLock:
     return FileLock(home / "lock")
 
 
-def _make_room(home: Path, results: Path) -> None:
+def _remove_stale_indexes(home: Path, results: Path) -> None:
     """Removes this folder's earlier indexes, and those of results folders that are gone."""
     (home / "folder").write_bytes(os.fsencode(results))
     for note in home.parent.glob("*/folder"):

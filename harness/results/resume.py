@@ -14,7 +14,7 @@ from harness.sources.paired import problem_hash
 ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
 
 
-def is_of(record: Result, job: Job) -> bool:
+def is_up_to_date(record: Result, job: Job) -> bool:
     """Whether neither the two texts nor anything that they imported or compiled has changed since the record."""
     if record.problem_hash != problem_hash(job.problem.text):
         return False
@@ -30,16 +30,16 @@ def is_of(record: Result, job: Job) -> bool:
     )
 
 
-def still_stands(record: Result, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
+def is_reusable(record: Result, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
     if record.verdict in ALWAYS_RETRIED:
         return False
-    if not is_of(record, job):
+    if not is_up_to_date(record, job):
         return False
     if _folder_name(record.solution_path) != _folder_name(job.solution.path):
         return False  # the folder names a KernelBench run
     if (record.card, record.versions) != (card, versions) or settings.seed not in (None, record.seed):
         return False
-    return _answers(record.settings, settings, record.verdict == Verdict.CORRECT)
+    return _settings_match(record.settings, settings, record.verdict == Verdict.CORRECT)
 
 
 def _folder_name(path: str) -> str:
@@ -47,9 +47,9 @@ def _folder_name(path: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _answers(then: Settings, settings: Settings, is_correct: bool) -> bool:
-    """Whether a result under the settings `then` answers for `settings`."""
-    then = replace(then, seed=settings.seed)
-    if settings.check_only:  # a full result answers the smaller question too
-        then = replace(then, check_only=True)
-    return then.without_limits() == settings.without_limits() if is_correct else then == settings
+def _settings_match(stored: Settings, settings: Settings, is_correct: bool) -> bool:
+    """Whether a result that was judged under `stored` can be reused under `settings`."""
+    stored = replace(stored, seed=settings.seed)
+    if settings.check_only:  # a full result has every check that this needs
+        stored = replace(stored, check_only=True)
+    return stored.without_limits() == settings.without_limits() if is_correct else stored == settings

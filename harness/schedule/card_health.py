@@ -1,4 +1,4 @@
-"""Tells a failed card from a failed job, by judging a solution that is known to be right."""
+"""Distinguishes a faulty card from a failing job, by judging a solution that is known to be right."""
 
 import logging
 import time
@@ -37,7 +37,7 @@ class CardHealth:
         self._server, self.cards = server, cards
         self._failed_at: dict[Card, float] = {}
         self._sandbox = Settings.sandbox  # of the job that last failed
-        self._cleared: dict[Card, str] = {}  # the last problem that failed on it and was itself to blame
+        self._blamed_problem: dict[Card, str] = {}  # the last problem that failed on it and was itself to blame
 
     def has_failed(self, card: Card) -> bool:
         return card in self._failed_at
@@ -54,18 +54,18 @@ class CardHealth:
     def observe(self, card: Card, task: Task, record: Record) -> None:
         """Tests the card if it may be the cause of this record. That takes seconds."""
         # A reference that fails may have met a dying card. With one card, the next job shows that soon enough.
-        is_doubtful = record.verdict == Verdict.HARNESS_ERROR or (
+        may_be_the_card = record.verdict == Verdict.HARNESS_ERROR or (
             record.verdict == Verdict.PROBLEM_ERROR
             and len(self.cards) > 1
             and not task.job.problem.fault
-            and self._cleared.get(card) != task.judge_key
+            and self._blamed_problem.get(card) != task.judge_key
         )
         if record.verdict.accepted and not self.is_out(card):
             self._failed_at.pop(card, None)
-        elif is_doubtful and not self.has_failed(card):
+        elif may_be_the_card and not self.has_failed(card):
             self._sandbox = task.settings.sandbox
             self.test(card)
-            self._cleared[card] = "" if self.has_failed(card) else task.judge_key
+            self._blamed_problem[card] = "" if self.has_failed(card) else task.judge_key
 
     def test(self, card: Card) -> None:
         settings = Settings(device=card.device, mode="eval", check_only=True, sandbox=self._sandbox, timeout_s=60)

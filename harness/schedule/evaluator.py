@@ -69,7 +69,7 @@ class Evaluator:
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._backend, self._owner)
         try:
-            self.settings = settled(self, settings or (self._offer.settings if self._offer else Settings()))
+            self.settings = resolve_settings(self, settings or (self._offer.settings if self._offer else Settings()))
         except UsageError:
             self.close()
             raise
@@ -130,7 +130,7 @@ class Evaluator:
             )
         if not self._finalizer.alive:
             raise UsageError("This evaluator is closed. Make a new one.")
-        settings = settled(self, job.settings) if job.settings else self.settings
+        settings = resolve_settings(self, job.settings) if job.settings else self.settings
         if self._offer and settings.seed is None:
             settings = replace(settings, seed=self.settings.seed)
         seed = self._seed if settings.seed is None else settings.seed
@@ -166,14 +166,14 @@ def start(evaluator: Evaluator, job: Job, order: Order, on_stage: Callable[[str]
     return task.future
 
 
-def get_ready(evaluator: Evaluator) -> None:
+def warm_up(evaluator: Evaluator) -> None:
     """For the harness's own server, so that its first request need not wait for torch to be imported."""
     if isinstance(evaluator._backend, Local):
-        evaluator._backend.get_ready(evaluator.settings)
+        evaluator._backend.warm_up(evaluator.settings)
 
 
-def settled(evaluator: Evaluator, settings: Settings) -> Settings:
-    """As the evaluator would judge by them. Raises UsageError if it cannot."""
+def resolve_settings(evaluator: Evaluator, settings: Settings) -> Settings:
+    """With the evaluator's device, and within its server's limits. Raises UsageError for what it cannot do."""
     device, offer = evaluator.card.device, evaluator._offer
     if settings.device not in ("auto", device):
         if offer:
@@ -181,7 +181,7 @@ def settled(evaluator: Evaluator, settings: Settings) -> Settings:
         raise UsageError(f"This evaluator runs on {device}. Make another for {settings.device}.")
     if isinstance(evaluator._backend, Local):
         _check_sandbox(settings)
-    settings = _completed(settings).on(device)
+    settings = _with_environment(settings).on(device)
     return capped(settings, offer) if offer else settings
 
 
@@ -190,11 +190,11 @@ def card_states(evaluator: Evaluator) -> list[CardState]:
 
 
 def server_url(given: str | None = None) -> str:
-    """The server that would judge; empty for this machine."""
+    """`given`, or else HARNESS_SERVER. Empty stands for this machine."""
     return os.environ.get("HARNESS_SERVER", "").strip() if given is None else given
 
 
-def _completed(settings: Settings) -> Settings:
+def _with_environment(settings: Settings) -> Settings:
     interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     return replace(settings, triton_interpret=True) if interprets else settings
 

@@ -20,7 +20,7 @@ def jittered_sizes(evaluator: Evaluator, problem: Source, settings: Settings) ->
     if problem.fault:
         return None
     if "popcorn" not in problem.text and imported_modules(problem.text) <= _NEVER_JITTER:
-        return ()  # which spares drawing the gigabytes of a whole benchmark's inputs
+        return ()  # without drawing its inputs, which for a whole benchmark are gigabytes
     job = Job(problem, Source("survey", ""), replace(settings, sizes=(), only_sizes=False))
     return carry_out(evaluator, job, Order(survey=True)).jittered_sizes
 
@@ -30,10 +30,10 @@ def require_sizes(evaluator: Evaluator, jobs: Sequence[Job], settings: Settings 
     settings = settings or evaluator.settings
     if settings.sizes:
         problems = dict.fromkeys(job.problem for job in jobs)
-        require_taken(settings.sizes, ((p.name, jittered_sizes(evaluator, p, settings)) for p in problems))
+        require_enough_jittered(settings.sizes, ((p.name, jittered_sizes(evaluator, p, settings)) for p in problems))
 
 
-def require_taken(sizes: Sequence[int], surveyed: Iterable[tuple[str, tuple[Size, ...] | None]]) -> None:
+def require_enough_jittered(sizes: Sequence[int], surveyed: Iterable[tuple[str, tuple[Size, ...] | None]]) -> None:
     """The same for (name, jittered sizes) pairs, of which it reads no more than it needs."""
     seen = {}
     for name, found in surveyed:

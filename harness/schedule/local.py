@@ -27,7 +27,7 @@ _MOST_JUDGES_PER_CARD = 8  # checks overlap, since they mostly wait for the host
 _CORES_PER_JUDGE = 2
 _CARD_BYTES_PER_JUDGE = 6 << 30  # so that their contexts fit in the part of a card that is never reserved
 _WAITS_FOR_TIMEOUTS = 3  # a task that was put off waits at most this many times its own timeout
-_MOST_FAILED_CARDS = 3  # for one task, which may be what breaks them
+_MOST_FAILED_CARDS = 3  # that one task is moved from, since the task itself may be the cause
 
 
 def judges_per_card(cores: int, cards: int, card_bytes: int = 0) -> int:
@@ -54,7 +54,7 @@ class Local:
         self._lock, self._closed = threading.Lock(), False
         self._judging = ThreadPoolExecutor(len(self._judges))
 
-    def get_ready(self, settings: Settings) -> None:
+    def warm_up(self, settings: Settings) -> None:
         self._server.of(settings).start()
 
     def submit(self, task: Task) -> None:
@@ -70,7 +70,7 @@ class Local:
 
     def card_states(self) -> list[CardState]:
         with self._lock:
-            self._retest()
+            self._retest_failed_cards()
             running = Counter(judge.card for judge in self._running.values())
         health = self._health
         return [CardState(health.label(c), c.name, running[c], health.has_failed(c)) for c in health.cards]
@@ -93,7 +93,7 @@ class Local:
                 prebuild(self._server, task, self.card)
             task.stage("built")
         except (HarnessError, OSError):
-            pass  # the judge meets the same trouble, and reports it
+            pass  # the judge meets the same error, and reports it
         finally:
             with self._lock:
                 self._backlog.make_ready(task)
@@ -101,9 +101,9 @@ class Local:
 
     def _dispatch(self) -> None:
         """Hands ready tasks to idle judges, and ends the slow ones that others wait for."""
-        self._retest()
+        self._retest_failed_cards()
         while not self._closed:
-            idle = self._usable()
+            idle = self._usable_judges()
             if not (taken := self._backlog.take([judge.judge_key for judge in idle], time.monotonic())):
                 break
             task, judge = taken[0], idle[taken[1]]
@@ -119,10 +119,10 @@ class Local:
                 task.put_off()
             self._slow.clear()
 
-    def _usable(self) -> list[JudgeClient]:
+    def _usable_judges(self) -> list[JudgeClient]:
         return [judge for judge in self._idle if not self._health.is_out(judge.card)]
 
-    def _retest(self) -> None:
+    def _retest_failed_cards(self) -> None:
         for card in () if self._closed else self._health.take_due():
             if judges := [judge for judge in self._idle if judge.card == card]:
                 self._idle = [judge for judge in self._idle if judge.card != card]
@@ -154,7 +154,7 @@ class Local:
         except Exception as error:
             outcome = error
             judge.abandon()  # it may be midway through this task, and its next reply must not go to another
-        is_moved = self._leaves_its_card(judge, task, outcome)
+        is_moved = self._should_move_to_another_card(judge, task, outcome)
         with self._lock:
             del self._running[task]
             self._slow.discard(task)
@@ -175,8 +175,8 @@ class Local:
         else:
             task.settle(outcome)
 
-    def _leaves_its_card(self, judge: JudgeClient, task: Task, outcome: Record | Exception) -> bool:
-        """No failure on a card that has been taken out stands."""
+    def _should_move_to_another_card(self, judge: JudgeClient, task: Task, outcome: Record | Exception) -> bool:
+        """A failure on a card that has been taken out may be the card's, so the task runs again."""
         if not self._health.is_out(judge.card) or (isinstance(outcome, Record) and outcome.verdict.accepted):
             return False
         judge.forget()

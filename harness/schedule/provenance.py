@@ -19,7 +19,7 @@ from harness.system.paths import shown
 
 def stamp(record: Record, task: Task, card: Card, software: dict[str, str], duration_s: float) -> Record:
     job = task.job
-    say_if_unassisted(record, software)
+    warn_of_stock_builds(record, software)
     return replace(
         record,
         problem=job.problem.name,
@@ -50,7 +50,7 @@ def with_shown_paths(record: Record, job: Job) -> Record:
     )
 
 
-def say_if_unassisted(record: Record, software: dict[str, str]) -> None:
+def warn_of_stock_builds(record: Record, software: dict[str, str]) -> None:
     if any(not build.key for build in record.builds):
         say_once(
             f"The fast builds do not know torch {software.get('torch', '')}, so extensions are built the stock way, "
@@ -59,7 +59,7 @@ def say_if_unassisted(record: Record, software: dict[str, str]) -> None:
 
 
 def _dependencies(record: Record, task: Task) -> tuple[Dependency, ...] | None:
-    """What was seen to be read, and the companions that a compiler or a confined process may have read unseen."""
+    """The files and packages that it was seen to read, and the companions that it names, which a compiler may read."""
     if record.dependencies is None:
         return None
     named = named_files(task.job.problem) | named_files(task.job.solution)

@@ -14,7 +14,7 @@ from harness.settings import Settings
 from harness.sizes import NOMINAL, Size
 from harness.trial import BACKWARD, History, Shape
 
-SEARCH_S = 300.0  # after which the best so far stands
+SEARCH_S = 300.0  # after which the smallest failure so far is the result
 
 
 def shrink(evaluator: Evaluator, job: Job, record: Record, on_smaller: Callable[[Failure], None]) -> Shrunk:
@@ -31,7 +31,7 @@ def shrink(evaluator: Evaluator, job: Job, record: Record, on_smaller: Callable[
 class _Search:
     def __init__(self, evaluator: Evaluator, job: Job, record: Record, on_smaller: Callable[[Failure], None]) -> None:
         self._evaluator, self._job, self._on_smaller = evaluator, job, on_smaller
-        self._original, self._asked = record.failures[0], record.jittered_sizes or tuple[Size, ...]()
+        self._original, self._jittered = record.failures[0], record.jittered_sizes or tuple[Size, ...]()
         self._settings = replace(
             record.settings, device=evaluator.card.device, seed=record.seed, sanitize=False, kernelbench_rule=False,
             compile_baseline=False,
@@ -51,26 +51,26 @@ class _Search:
         calls, before = failure.calls, None
         while calls != before:
             before = calls
-            calls = self._as_failed(simplest_calls(calls, self._fails))
+            calls = self._up_to_failure(simplest_calls(calls, self._fails))
             for shape in dict.fromkeys(call.shape for call in reversed(calls)):
                 calls = self._with_smallest(calls, shape)
         failure = self._replayed[calls] or failure
-        for settings in self._repeating(failure):
+        for settings in self._settings_to_repeat(failure):
             if again := self._run(settings):
                 return (replace(again, calls=failure.calls) if settings.only_sizes else failure), settings
         return None
 
     def by_whole_runs(self) -> tuple[Failure, Settings] | None:
-        """For a failure that a replay lacks, as of timed calls or random draws, or that needs one call's values."""
-        settings = next(filter(self._run, self._repeating(self._original)), None)
+        """For a failure that no replay shows: in timed calls or random draws, or with one call's exact values."""
+        settings = next(filter(self._run, self._settings_to_repeat(self._original)), None)
         if settings is None:
             return None
         if settings.only_sizes:
 
             def fails(sizes: Sizes) -> bool:
-                return self._has_time() and self._told(self._run(replace(settings, sizes=sizes)))
+                return self._has_time() and self._report_if_smaller(self._run(replace(settings, sizes=sizes)))
 
-            smallest = smallest_sizes(settings.sizes, self._asked, fails)
+            smallest = smallest_sizes(settings.sizes, self._jittered, fails)
             return self._ran[found := replace(settings, sizes=smallest)] or self._original, found
         return self._ran[settings] or self._original, settings
 
@@ -79,17 +79,19 @@ class _Search:
             given = Shape(NOMINAL, shape.seed, sizes)
             return tuple(replace(call, shape=given) if call.shape == shape else call for call in calls)
 
-        if not self._asked or all(call.shape != shape for call in calls):
+        if not self._jittered or all(call.shape != shape for call in calls):
             return calls
         failure = self._replayed[calls]
         known = failure.sizes if failure and shape == calls[-1].shape else shape.given
-        nominal = tuple(size.at_most(size.nominal) for size in self._asked)
-        for start in [known] if known else [nominal, tuple(size.at_most(0) for size in self._asked)]:
+        nominal = tuple(size.at_most(size.nominal) for size in self._jittered)
+        for start in [known] if known else [nominal, tuple(size.at_most(0) for size in self._jittered)]:
             if self._fails(resized(start)):
-                return self._as_failed(resized(smallest_sizes(start, self._asked, lambda s: self._fails(resized(s)))))
+                return self._up_to_failure(
+                    resized(smallest_sizes(start, self._jittered, lambda s: self._fails(resized(s))))
+                )
         return calls
 
-    def _repeating(self, failure: Failure) -> Iterator[Settings]:
+    def _settings_to_repeat(self, failure: Failure) -> Iterator[Settings]:
         """The settings that may repeat a failure, those with the fewest trials first."""
         whole, modes = replace(self._settings, sizes=failure.sizes), {call.mode for call in failure.calls}
         quick = replace(whole, check_only=True, backward=BACKWARD in modes)
@@ -105,9 +107,9 @@ class _Search:
     def _fails(self, calls: History) -> bool:
         if calls in self._replayed:
             return self._replayed[calls] is not None
-        return self._has_time() and self._told(self._replay(calls))
+        return self._has_time() and self._report_if_smaller(self._replay(calls))
 
-    def _as_failed(self, calls: History) -> History:
+    def _up_to_failure(self, calls: History) -> History:
         """Up to the first call that failed."""
         failure = self._replayed[calls]
         return failure.calls if failure else calls
@@ -130,7 +132,7 @@ class _Search:
         failures = record.failures if record.verdict.scored else ()  # the reference may not take these sizes
         return next((f for f in failures if f.calls and symptom(f) == symptom(self._original)), None)
 
-    def _told(self, failure: Failure | None) -> bool:
+    def _report_if_smaller(self, failure: Failure | None) -> bool:
         if failure:
             self._on_smaller(failure)
         return failure is not None

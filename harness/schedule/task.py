@@ -1,4 +1,4 @@
-"""A job on its way through a back end, with the future that its caller holds."""
+"""A submitted job: its settings and seed, its state in the back end, and the future that its caller holds."""
 
 import threading
 import time
@@ -30,7 +30,7 @@ class Promise(Future[Record]):
         return cancelled
 
     def settle(self, outcome: Record | BaseException) -> None:
-        """The first outcome stands."""
+        """Only the first call has an effect."""
         with suppress(InvalidStateError):
             if isinstance(outcome, Record):
                 self.set_result(outcome)

@@ -28,25 +28,27 @@ class Access:
 
     def check(self, request: web.Request) -> None:
         """Raises Refusal."""
-        if self.token and not hmac.compare_digest(_presented(request), self.token.encode(errors="surrogateescape")):
-            raise Refusal(401, "It needs its token. Set HARNESS_TOKEN, or send that as a Bearer token or a password.")
+        if self.token and not hmac.compare_digest(_token_in(request), self.token.encode(errors="surrogateescape")):
+            raise Refusal(
+                401, "This server requires a token. Set HARNESS_TOKEN, or send that as a Bearer token or a password."
+            )
         # A page's requests name its origin, and cannot be JSON without a preflight. One whose own name has been
         # pointed at this machine still sends that name as the host.
         if "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none":
             raise Refusal(403, "Requests from web pages are refused. Send this from a program.")
-        if not (self.token or self._is_ours(request.headers.get("Host", "localhost"))):
+        if not (self.token or self._is_own_host(request.headers.get("Host", "localhost"))):
             raise Refusal(403, "Without a token it answers only to localhost. Use that name, or set HARNESS_TOKEN.")
         if request.method == "POST" and request.content_type != "application/json":
             raise Refusal(415, "The body must be JSON. Send the header Content-Type: application/json.")
 
-    def _is_ours(self, host_header: str) -> bool:
+    def _is_own_host(self, host_header: str) -> bool:
         with suppress(ValueError):
             name = urlsplit(f"//{host_header}").hostname or ""
             return name == self.host.lower() or _is_loopback(name)
         return False
 
 
-def _presented(request: web.Request) -> bytes:
+def _token_in(request: web.Request) -> bytes:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

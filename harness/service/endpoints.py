@@ -95,7 +95,7 @@ class Routes:
         entry = self._accept(*await self._read(request, self._prepare))
         if not entry.is_open or "respond-async" in request.headers.get("Prefer", ""):
             return web.json_response(await self._result(entry))
-        return await _held(request, lambda: self._result_at_the_end(entry))
+        return await _reply_when_ready(request, lambda: self._result_at_the_end(entry))
 
     async def _batch(self, request: web.Request) -> web.StreamResponse:
         submitted_at = iso(time.time())
@@ -117,7 +117,7 @@ class Routes:
                 "completed_at": None if still_open else iso(time.time()),
             }
 
-        return await _held(request, summary)
+        return await _reply_when_ready(request, summary)
 
     async def _status(self, request: web.Request) -> web.Response:
         entry = self._queue.entry(request.match_info["id"])
@@ -154,7 +154,7 @@ class Routes:
                     await reply.write(f"{json.dumps(line)}\n".encode())
         return reply
 
-    async def _read(self, request: web.Request, understand: Callable[[Fields], Any]) -> Any:
+    async def _read(self, request: web.Request, parse: Callable[[Fields], Any]) -> Any:
         most = self._limits.body_bytes
         too_large = Refusal(413, f"The request is larger than the server's {most / 2**20:g} MiB. Send fewer files.")
         if (request.content_length or 0) > most:
@@ -165,7 +165,7 @@ class Routes:
             raise too_large from None
         except (web.RequestPayloadError, ConnectionError):
             raise Refusal(400, "The body was cut short, or wrongly encoded. Send it again.", "body") from None
-        return await self._judging.aside(lambda: understand(Fields.parse(body)))
+        return await self._judging.in_thread(lambda: parse(Fields.parse(body)))
 
     def _prepare(self, given: Fields) -> tuple[Request, Prepared]:
         asked = request_of(given, self._judging.offer.settings)
@@ -191,7 +191,9 @@ class Routes:
         return await self._result(entry)
 
 
-async def _held(request: web.Request, answer: Callable[[], Awaitable[dict[str, Any]]]) -> web.StreamResponse:
+async def _reply_when_ready(
+    request: web.Request, answer: Callable[[], Awaitable[dict[str, Any]]]
+) -> web.StreamResponse:
     reply = _UntilClosed(headers={"Content-Type": "application/json"})
     reply.force_close()
     with suppress(ConnectionError):  # the task goes on without its client

@@ -71,22 +71,25 @@ def _job(problem: Source, solution: Source, entry_point: str) -> Job:
         return Job(problem, solution)
     own = next((name for name in (f"{entry_point}New", "ModelNew") if _binds(solution.text, name)), None)
     if own is None and not solution.fault:
-        solution = replace(solution, fault=f"the code defines no {entry_point}New: name the solution's class that")
+        solution = replace(solution, fault=f"the code defines no {entry_point}New: give the solution's class that name")
     if _binds(problem.text, "Model"):  # a solution may borrow it
-        solution = replace(solution, text=_set_aside(solution.text, "Model"))
-    return Job(_named(problem, entry_point, "Model", is_wrapped), _named(solution, own, "ModelNew", is_wrapped))
+        solution = replace(solution, text=_free_name(solution.text, "Model"))
+    return Job(
+        _with_class_name(problem, entry_point, "Model", is_wrapped),
+        _with_class_name(solution, own, "ModelNew", is_wrapped),
+    )
 
 
-def _named(source: Source, old: str | None, new: str, is_wrapped: bool) -> Source:
+def _with_class_name(source: Source, old: str | None, new: str, is_wrapped: bool) -> Source:
     if old is None or (old == new and not is_wrapped):
         return source
-    old = _set_aside(old, new)
+    old = _free_name(old, new)
     wrapper = f"def {new}(_, given):\n    return {old}(**given) if isinstance(given, dict) else {old}(*given)"
-    return replace(source, text=f"{_set_aside(source.text, new)}\n\n{wrapper if is_wrapped else f'{new} = {old}'}\n")
+    return replace(source, text=f"{_free_name(source.text, new)}\n\n{wrapper if is_wrapped else f'{new} = {old}'}\n")
 
 
-def _set_aside(text: str, name: str) -> str:
-    """Frees a name that the text has a use of its own for."""
+def _free_name(text: str, name: str) -> str:
+    """Renames the text's own uses of `name`, so that it can be bound to something else."""
     return re.sub(rf"(?<![\w.]){name}\b", f"{name}_", text)
 
 

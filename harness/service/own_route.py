@@ -8,7 +8,7 @@ from harness import limits
 from harness.engine.protocol.evaluating import Order
 from harness.errors import SettingError
 from harness.job import Job, Source
-from harness.schedule.server.messages import Submission, without_folders
+from harness.schedule.server.messages import Submission, with_placeholder_folders
 from harness.service.capacity import Refusal
 from harness.service.fields import Fields
 from harness.settings import Settings
@@ -25,7 +25,9 @@ def submission_of(request: Fields, defaults: Settings) -> Submission:
     if order.tool:
         raise request.fault("order.tool", "would start a program on the server. Run --ncu on that machine instead.")
     settings = _settings(request.within("settings"), defaults)
-    return Submission(without_folders(Job(problem, solution)), settings, order, request.get("reuse", bool, False))
+    return Submission(
+        with_placeholder_folders(Job(problem, solution)), settings, order, request.get("reuse", bool, False)
+    )
 
 
 def _settings(given: Fields, defaults: Settings) -> Settings:
@@ -40,7 +42,7 @@ def _settings(given: Fields, defaults: Settings) -> Settings:
 
 
 def _setting(given: Fields, name: str, defaults: Settings) -> typing.Any:
-    """A null precision is a choice. Any other null asks for the server's."""
+    """A null precision keeps the problem's dtypes. Any other null stands for the server's setting."""
     return given.get(name, _SETTINGS[name], None if name == "precision" else getattr(defaults, name))
 
 

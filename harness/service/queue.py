@@ -86,7 +86,7 @@ class Queue:
         entry = self.entry(task_id)
         if entry.evaluation and entry.is_open and entry.evaluation not in self._open:
             self._start(entry.evaluation, prepared.size_bytes)
-        self._after_leaving(known)
+        self._release_evaluation(known)
         return entry
 
     def entry(self, task_id: str) -> Entry:
@@ -99,7 +99,7 @@ class Queue:
         if not (entry := self.entry(task_id)).is_open:
             raise Refusal(404, f"The task {task_id} has already ended.")
         self._ledger.join(task_id, entry.key, None)
-        self._after_leaving(entry)
+        self._release_evaluation(entry)
 
     async def follow(self, entry: Entry) -> AsyncIterator[tuple[Entry, str]]:
         """The task with its stage: now, at each change and each heartbeat, until it ends or the server does."""
@@ -143,15 +143,15 @@ class Queue:
     async def _run(self, evaluation: int) -> None:
         async with self._window:
             packed = self._ledger.packed_submission(evaluation)
-            submission = await self._judging.aside(lambda: from_plain(Submission, unpack(packed)))
+            submission = await self._judging.in_thread(lambda: from_plain(Submission, unpack(packed)))
             record = await self._judging.judge(submission, partial(self._stage, evaluation))
-        packed, _ = await self._judging.aside(pack, record)
+        packed, _ = await self._judging.in_thread(pack, record)
         while True:
             try:
                 self._ledger.finish(evaluation, packed, record.verdict)
                 break
             except sqlite3.Error as error:
-                _log.error(f"Cannot note a result in {self._judging.store.folder}: {error}. Free some space.")
+                _log.error(f"Cannot save a result in {self._judging.store.folder}: {error}. Free some space.")
                 await asyncio.sleep(_DISK_RETRY_S)
         self.finished += 1
         self._forget(evaluation)
@@ -161,8 +161,8 @@ class Queue:
             state.stage = text
             state.wake()
 
-    def _after_leaving(self, entry: Entry | None) -> None:
-        """The task no longer has the evaluation that `entry` names."""
+    def _release_evaluation(self, entry: Entry | None) -> None:
+        """Called once a task has left the evaluation that `entry` names. It ends if no other task shares it."""
         if entry and entry.evaluation and (state := self._open.get(entry.evaluation)):
             state.wake()
             if not self._ledger.has(entry.evaluation):

@@ -39,16 +39,16 @@ class Judging:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Does what parses source text off the event loop."""
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Runs `work` off the event loop, which parsing source text would block."""
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def allowed(self, asked: Settings) -> Settings:
         """Within the server's limits. Raises UsageError for what this server cannot do."""
-        return evaluators.settled(self.evaluator, capped(asked, self.offer))
+        return evaluators.resolve_settings(self.evaluator, capped(asked, self.offer))
 
     async def judge(self, submission: Submission, on_stage: Callable[[str], None]) -> Record:
-        """A failure of the machine is a record too."""
+        """A failure of the machine gives a `harness_error` record, not an exception."""
         loop = asyncio.get_running_loop()
 
         def from_any_thread(text: str) -> None:
@@ -57,17 +57,17 @@ class Judging:
         starting = self._thread.submit(self._start, submission, from_any_thread)
         try:
             here, future = await asyncio.wrap_future(starting)
-            record = await self.aside(_as_sent, await asyncio.wrap_future(future), here, submission.job)
+            record = await self.in_thread(_with_client_paths, await asyncio.wrap_future(future), here, submission.job)
         except asyncio.CancelledError:
             starting.add_done_callback(lambda done: done.cancelled() or done.exception() or done.result()[1].cancel())
             raise
         except Exception as error:
             failed = Record(problem="", solution="", verdict=Verdict.HARNESS_ERROR, reason=str(error) or repr(error))
             task = Task(submission.job, submission.settings, 0, submission.order)
-            record = await self.aside(stamp, failed, task, self.offer.card, self.offer.versions, 0.0)
+            record = await self.in_thread(stamp, failed, task, self.offer.card, self.offer.versions, 0.0)
         if submission.order == Order():
             try:
-                await asyncio.to_thread(self.store.add, _as_stored(record, submission.job))
+                await asyncio.to_thread(self.store.add, _for_the_store(record, submission.job))
                 self._on_stored()
             except HarnessError as error:  # the client still gets it
                 _log.error(error)
@@ -83,8 +83,8 @@ class Judging:
         return here, future
 
 
-def _as_sent(record: Record, here: Job, sent: Job) -> Record:
-    """Its paths may be relative to the working directory, which the cache can lie in."""
+def _with_client_paths(record: Record, here: Job, sent: Job) -> Record:
+    """Dependencies are made absolute first: if the cache lies in the working directory, they are relative."""
     absolute = record.dependencies and tuple(
         found if found.is_package else replace(found, name=os.path.abspath(found.name)) for found in record.dependencies
     )
@@ -92,7 +92,7 @@ def _as_sent(record: Record, here: Job, sent: Job) -> Record:
     return moved(record, here, sent)
 
 
-def _as_stored(record: Record, job: Job) -> Record:
+def _for_the_store(record: Record, job: Job) -> Record:
     """Text that came from no file is named by its content. No path is kept, since none is of this machine."""
     return replace(
         record,

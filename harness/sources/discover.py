@@ -25,7 +25,7 @@ _DEFINES_INPUTS = re.compile(r"^(def\s+get_inputs\b|get_inputs\s*=)", re.MULTILI
 
 @dataclass(frozen=True)
 class _Missing:
-    """Stands in for a problem that cannot be found."""
+    """A placeholder for a problem that cannot be found."""
 
     name: str
     fault: str
@@ -74,7 +74,7 @@ class _Finder:
         _require_problems(self._catalog)
         if os.path.isfile(self._solutions):
             raise UsageError(f"--solutions {self._solutions} is a file. Give a folder, or pass the file by itself.")
-        # A folder that belongs to the problems beside it is no stray when --problems points elsewhere.
+        # Folders of solutions for problems outside --problems are left out, and not reported as missing.
         found = [
             pair
             for pair in self._walk(self._solutions, self._solutions)
@@ -173,7 +173,7 @@ class _Finder:
         folder = file.parent.parent / "solutions" / file.stem
         if file.parent.name != "problems" or not folder.is_dir():
             folder = self._solutions / file.stem
-            if pairs and self._catalog.named_by(folder):  # those are its namesake's
+            if pairs and self._catalog.named_by(folder):  # that folder belongs to another problem of the same name
                 return pairs
         pairs += [_Pair(problem, path.stem, path) for path in listing(folder)[0]]
         for path in listing(self._solutions)[0]:
@@ -198,7 +198,7 @@ class _Finder:
                 yield from self._walk(subfolder, root, depth + 1)
 
     def _problems_named_by(self, folder: Path) -> list[Problem]:
-        """The shipped problems give way to those beside the solutions; problems that were asked for do not."""
+        """Problems beside the solutions take precedence over the shipped ones, but not over --problems."""
         catalogs = [self._catalog]
         if os.path.isfile(folder.parent.parent / "problems" / f"{folder.name}.py"):
             beside = self._catalog_at(folder.parent.parent / "problems")
@@ -212,7 +212,7 @@ class _Finder:
             return found[0]
         if found:
             home = self._solutions / found[0].name
-            return _Missing(folder.name, f"{folder} may be for {_either(found)}. Say which by its path, as in {home}.")
+            return _Missing(folder.name, f"{folder} may be for {_names(found)}. Say which by its path, as in {home}.")
         stems = [problem.path.stem for problem in self._catalog.problems]
         close = difflib.get_close_matches(folder.name, stems, n=1)
         fix = f"Rename the folder to {close[0]}" if close else f"Put each solution in {self._solutions}/<problem>/"
@@ -232,7 +232,7 @@ class _Finder:
             return _Pair(found[0], name, file)
         what = f"problem {sample.problem_id} of level {sample.level}"
         fault = (
-            f"In {catalog.root}, {what} may be {_either(found)}. Point --problems at a folder that has one of them."
+            f"In {catalog.root}, {what} may be {_names(found)}. Point --problems at a folder that has one of them."
             if found
             else f"{catalog.root} has no {what}. Point --problems at the benchmark that this run was made for."
         )
@@ -253,7 +253,7 @@ def _same(one: Path, other: Path) -> bool:
     return one is other or one == other or os.path.realpath(one) == os.path.realpath(other)
 
 
-def _either(problems: Sequence[Problem]) -> str:
+def _names(problems: Sequence[Problem]) -> str:
     return " or ".join(problem.name for problem in problems)
 
 

@@ -47,7 +47,7 @@ def _program(blocks: list[_Block], text: str) -> list[_Block]:
             raise ValueError(f"the Markdown code fences at lines {where} both define {name}. Keep one of them")
         if found and _IMPORTS.search(found[0].text):
             return found[:1]
-        if found:  # a program told in parts
+        if found:  # a program that is split over several blocks
             return [b for b in blocks if b.start < found[0].start and b.is_python and parses(b.text)] + found[:1]
         if defines.search(text):  # Python with a fence in a string, and a syntax error of its own
             return []

@@ -40,7 +40,7 @@ def reference_half(text: str) -> ast.Module:
     """The problem without its solution, with line numbers kept. Raises one of UNPARSABLE."""
     if not is_paired(text):
         return _parse(text)
-    return _reached(_statements(_parse_around_errors(text)), (*PROBLEM_NAMES, *_OPTIONAL_NAMES))
+    return _statements_needed_for(_statements(_parse_around_errors(text)), (*PROBLEM_NAMES, *_OPTIONAL_NAMES))
 
 
 @lru_cache(maxsize=1024)
@@ -57,17 +57,17 @@ def problem_hash(text: str) -> str:
 def borrowed(solution: str, problem: str) -> tuple[ast.Module, frozenset[str]]:
     """The names that a solution uses, never binds and finds in its problem, and the statements that make them.
 
-    KernelBench runs both files in one namespace, so solutions written for it lean on the problem's imports and sizes.
+    KernelBench runs both files in one namespace, so solutions written for it rely on the problem's imports and sizes.
     """
     own, theirs = _statements(_parse(solution)), _statements(reference_half(problem))
     missing = _union(s.reads for s in own) - _union(s.binds for s in own) - vars(builtins).keys()
     names = missing & _union(s.binds for s in theirs)
-    return _reached(theirs if names else [], names), names
+    return _statements_needed_for(theirs if names else [], names), names
 
 
 def defining(problem: str, name: str) -> ast.Module:
     """The statements of a problem that it takes to define one name."""
-    return _reached(_statements(reference_half(problem)), [name])
+    return _statements_needed_for(_statements(reference_half(problem)), [name])
 
 
 def parses(text: str) -> bool:
@@ -106,7 +106,7 @@ def _parse_around_errors(text: str) -> ast.Module:
     raise first_error
 
 
-def _reached(statements: list[_Statement], roots: Iterable[str]) -> ast.Module:
+def _statements_needed_for(statements: list[_Statement], roots: Iterable[str]) -> ast.Module:
     imported = _union(s.binds for s in statements if _is_import(s.node))
     needed, kept = set(roots), set[int]()
     while True:

@@ -38,7 +38,7 @@ class Reader:
 
 
 def read_source(path: Path, name: str | None = None) -> Source:
-    """A file that cannot be read gives a `Source` with a `fault`, so that it costs one row."""
+    """A file that cannot be read gives a `Source` with a `fault`, so that only its own row fails."""
     return Reader().read(path, name)
 
 

@@ -1,4 +1,4 @@
-"""What a problem needs that the harness cannot give it."""
+"""Detects a problem that the harness cannot run: one that needs several ranks."""
 
 import ast
 

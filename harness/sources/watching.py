@@ -1,4 +1,4 @@
-"""Keeps a set of jobs up to date with their files, at a cost that a look every moment can bear."""
+"""Keeps a set of jobs up to date with their files, cheaply enough to poll several times a second."""
 
 import os
 import time
@@ -16,8 +16,8 @@ from harness.system.paths import file_state
 Row = tuple[str, str]
 _State = tuple[int, ...] | None
 
-_QUICK_SEARCH_S = 0.04  # a search that takes less is made at every look
-_WAITS_PER_SEARCH = 50  # a slower one is repeated after this many times what it took
+_QUICK_SEARCH_S = 0.04  # a search that takes less is made at every poll
+_PAUSE_FACTOR = 50  # a slower one is repeated after this many times what it took
 _COARSEST_CLOCK_NS = 2 * 10**9  # of a filesystem's times
 
 
@@ -32,32 +32,32 @@ class WatchedJobs:
         """`jobs_at` gives the jobs that a search would find for one new file, or none if only a search can tell."""
         self._find, self._jobs_at = search, jobs_at
         self.jobs: dict[Row, Job] = {}
-        self.versions: dict[Row, tuple[str, str]] = {}  # a new dictionary after each look
+        self.versions: dict[Row, tuple[str, str]] = {}  # a new dictionary after each poll
         self._rows: dict[str, Row] = {}  # by their solutions' files, but for paired ones
         self._folders: set[str] = set()
         self._states: dict[str, _State] = {}
-        self._looked_ns, self._next_search_s = 0, 0.0
+        self._polled_ns, self._next_search_s = 0, 0.0
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Raises UsageError as a search does."""
         if time.monotonic() >= self._next_search_s or not self._read_what_changed():
             self._search()
 
     def _search(self) -> None:
-        started_s, self._looked_ns, self._next_search_s = time.monotonic(), time.time_ns(), 0.0
+        started_s, self._polled_ns, self._next_search_s = time.monotonic(), time.time_ns(), 0.0
         jobs = self._find()
         self.jobs, self.versions, self._rows = {}, {}, {}
         self._take(jobs)
         if (spent_s := time.monotonic() - started_s) >= _QUICK_SEARCH_S:
             self._folders = _folders_around(jobs)
             self._states = _states(self._folders)
-            self._next_search_s = time.monotonic() + _WAITS_PER_SEARCH * spent_s
+            self._next_search_s = time.monotonic() + _PAUSE_FACTOR * spent_s
             # What was written during the search may have been read before that, so it counts as changed.
-            during = range(self._looked_ns, time.time_ns())
+            during = range(self._polled_ns, time.time_ns())
             self._states |= {path: () for path, state in self._states.items() if state and state[0] in during}
 
     def _read_what_changed(self) -> bool:
-        """False where that is not enough."""
+        """Reads the changed solutions again. False if the change needs a full search."""
         now_ns, states = time.time_ns(), _states(self._folders)
         changed = {path for path, _ in states.items() ^ self._states.items()}
         if any(not states.get(path) or (path in self._states and path not in self._rows) for path in changed):
@@ -70,13 +70,13 @@ class WatchedJobs:
             except UsageError:
                 return False
             jobs += found
-        recent_ns = self._looked_ns - _COARSEST_CLOCK_NS  # a second write within one tick leaves the times as they were
+        recent_ns = self._polled_ns - _COARSEST_CLOCK_NS  # a second write within one tick leaves the times as they were
         recent = {path for path, state in states.items() if state and recent_ns < state[0] < now_ns}
         reader = Reader()
         for path in (changed | recent | self._importers(changed)) & self._rows.keys():
             job = self.jobs[self._rows[path]]
             jobs.append(replace(job, solution=reader.read(Path(path), job.solution.name)))
-        self.versions, self._states, self._looked_ns = dict(self.versions), states, now_ns
+        self.versions, self._states, self._polled_ns = dict(self.versions), states, now_ns
         self._take(jobs)
         return True
 
@@ -97,7 +97,7 @@ class WatchedJobs:
 
 
 def _folders_around(jobs: list[Job]) -> set[str]:
-    """Those of the problems and the solutions; and those above, beside and in the latter, where new ones turn up."""
+    """The problems' and solutions' folders, and the latter's parents, siblings and subfolders, for new files."""
     own = {os.path.dirname(job.solution.path) for job in jobs}
     above = own | set(map(os.path.dirname, own))
     inside = {path for path, state in _states(above).items() if state is None}

@@ -72,29 +72,31 @@ def search_for_gpus() -> Search:
         handles = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
         if not handles:
             return Search(why_none="the NVIDIA driver finds no GPU")
-        if any(map(_is_split, handles)):
+        if any(map(_is_in_mig_mode, handles)):
             return _search_with_cuda(visible, _MIG_ADVICE)
-        if not (_order_is_known(len(handles), visible) and _runs_torch(pynvml.nvmlSystemGetCudaDriverVersion())):
+        if not (
+            _order_is_known(len(handles), visible) and _driver_supports_torch(pynvml.nvmlSystemGetCudaDriverVersion())
+        ):
             return _search_with_cuda(visible, "")
         cards = _chosen(list(map(_describe, handles)), visible)
     except pynvml.NVMLError as error:
-        search = _search_with_cuda(visible, _nvml_trouble(error))
+        search = _search_with_cuda(visible, _nvml_advice(error))
         if error.value in _NO_DRIVER and not _ask_cuda(visible, os.environ.get("CUDA_DEVICE_ORDER")).devices:
             return Search(why_none=f"no NVIDIA driver answers ({error})")
         return search
     return Search(cards) if cards else _all_hidden(visible)
 
 
-def _search_with_cuda(visible: str | None, trouble: str) -> Search:
-    """`trouble` is what NVML has shown to be wrong or unusual, with its fix."""
+def _search_with_cuda(visible: str | None, nvml_advice: str) -> Search:
+    """`nvml_advice` is what NVML found to be wrong or unusual, with its fix."""
     listing = _ask_cuda(visible, os.environ.get("CUDA_DEVICE_ORDER"))
-    if listing.devices and not _runs_torch(listing.cuda):
+    if listing.devices and not _driver_supports_torch(listing.cuda):
         return Search(why_none=_old_driver(listing.cuda), is_fault=True)
     if listing.devices:
         return Search(tuple(Card("cuda", d.name, d.arch, d.uuid, d.memory_bytes) for d in listing.devices))
-    if listing.error == cuda_devices.NO_DEVICE and visible is not None and not trouble:
+    if listing.error == cuda_devices.NO_DEVICE and visible is not None and not nvml_advice:
         return _all_hidden(visible)
-    advice = trouble or "NVML finds a GPU. In a container, NVIDIA_DRIVER_CAPABILITIES must include compute"
+    advice = nvml_advice or "NVML finds a GPU. In a container, NVIDIA_DRIVER_CAPABILITIES must include compute"
     return Search(why_none=f"CUDA does not start ({listing.error}), and {advice}", is_fault=True)
 
 
@@ -102,7 +104,7 @@ def _all_hidden(visible: str | None) -> Search:
     return Search(why_none=f"CUDA_VISIBLE_DEVICES is {visible!r}, which names no GPU of this machine")
 
 
-def _runs_torch(driver_cuda: int) -> bool:
+def _driver_supports_torch(driver_cuda: int) -> bool:
     """Whether a driver for this CUDA version, 12080 for 12.8, runs this torch. Minor versions are compatible."""
     return driver_cuda // 1000 >= int(torch_cuda_version().partition(".")[0])
 
@@ -142,7 +144,7 @@ def _ask_cuda(*variables: str | None) -> cuda_devices.Listing:
     return cuda_devices.ask()
 
 
-def _nvml_trouble(error: pynvml.NVMLError) -> str:
+def _nvml_advice(error: pynvml.NVMLError) -> str:
     fix = {
         pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was upgraded while it was loaded: restart the machine",
         pynvml.NVML_ERROR_NO_PERMISSION: "This user or container needs access to /dev/nvidia*",
@@ -157,7 +159,7 @@ def _old_driver(driver_cuda: int) -> str:
     )
 
 
-def _is_split(handle: object) -> bool:
+def _is_in_mig_mode(handle: object) -> bool:
     try:
         return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
     except pynvml.NVMLError:  # a card that has no MIG

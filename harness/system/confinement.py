@@ -30,7 +30,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class Policy:
     writable: tuple[Path, ...]
     readable: tuple[Path, ...] | None = None  # None for everything
-    isolated: bool = False  # no network, and no hold on other processes
+    isolated: bool = False  # no network, and no control over other processes
     privileged: bool = False  # root keeps its capabilities, which a profiler needs
 
 
@@ -89,12 +89,12 @@ def _refused_calls(policy: Policy) -> Iterator[Rule]:
     if not policy.isolated:
         return
     yield from (Rule(call) for call in ("utime", "utimes", "futimesat", "utimensat"))
-    # The CUDA driver listens on a local socket. Without `connect` and datagrams, such a socket reaches nobody.
+    # The CUDA driver listens on a local socket. Without `connect` and datagrams, such a socket cannot send anything.
     yield Rule("socket", 0, unless=(socket.AF_UNIX,))
     for call in ("socket", "socketpair"):
         yield Rule(call, 1, unless=(socket.SOCK_STREAM, socket.SOCK_SEQPACKET), mask=0xF)
     yield from map(Rule, ("connect", "add_key", "request_key", "keyctl", "ioprio_set", "setpgid"))
-    yield Rule("io_uring_setup", error=errno.ENOSYS)  # it would make the other calls unseen
+    yield Rule("io_uring_setup", error=errno.ENOSYS)  # its operations would bypass this filter
     for call in ("prlimit64", "sched_setaffinity", "sched_setscheduler", "sched_setparam", "sched_setattr"):
         yield Rule(call, 0, unless=(0,))
     yield from (Rule("setpriority", argument, unless=(0,)) for argument in (0, 1))

@@ -38,7 +38,7 @@ def ruleset(writable: Iterable[Path], readable: Iterable[Path] | None, *, scoped
 
 
 def restrict(rules: int) -> None:
-    """Binds this thread, and all that it starts, for good."""
+    """Applies to this thread and all that it starts, and cannot be undone."""
     _checked(_libc.syscall(_RESTRICT_SELF, rules, 0))
 
 

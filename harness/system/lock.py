@@ -1,4 +1,4 @@
-"""A readers-writer lock on a card, across threads, processes and runs. The kernel frees a dead holder's."""
+"""A readers-writer lock on a card, across threads, processes and runs. It is released when its holder dies."""
 
 import contextlib
 import fcntl
@@ -17,8 +17,8 @@ from harness.system.cards import Card
 from harness.system.paths import cache_dir
 
 SLOTS = 32  # parts of a card's memory that can be reserved
-_PATIENCE_S = 5.0  # for so long, one who needs many slots lets those who need few go first
-_WHOLE_CARD_PATIENCE_S = 20.0  # for one who needs most of them, since the card idles while it empties
+_YIELD_S = 5.0  # how long a request for many slots lets smaller requests go first
+_WHOLE_CARD_YIELD_S = 20.0  # the same for a request for most of them, since the card idles while it empties
 _LINGER_S = 0.5
 
 
@@ -27,7 +27,7 @@ class _Hold(Enum):
 
 
 class Lock:
-    """Shared or exclusive. A turnstile stops a stream of sharers from starving one who waits to be alone."""
+    """Shared or exclusive. A turnstile keeps a stream of shared holders from starving an exclusive one."""
 
     def __init__(self, card: Card, purpose: str) -> None:
         """A GPU's lock is the machine's, whatever cache and TMPDIR a run has. The CPU's holds among a cache's runs.
@@ -51,7 +51,7 @@ class Lock:
         return self._as(_Hold.SHARED)
 
     def long_step(self) -> AbstractContextManager[None]:
-        """Shared, for a step that cannot give way. One who wants to be alone waits it out before stopping the rest."""
+        """Shared, for a step that cannot be paused. An exclusive request waits for it before it blocks the others."""
         return self._as(_Hold.LONG_STEP)
 
     def exclusive(self) -> AbstractContextManager[None]:
@@ -64,7 +64,7 @@ class Lock:
         return Slots(self._path)
 
     def give_way(self) -> None:
-        """Let in anyone who waits to be alone."""
+        """Lets a waiting exclusive request go first."""
         if self._hold == _Hold.SHARED:
             self._take(_Hold.SHARED)
 
@@ -83,7 +83,7 @@ class Lock:
         self._hold, kind = hold, fcntl.LOCK_EX if hold == _Hold.EXCLUSIVE else fcntl.LOCK_SH
         long = [f"{self._path}.long"] * (hold in (_Hold.LONG_STEP, _Hold.EXCLUSIVE))
         for path in long + [self._path] * (hold in (_Hold.SHARED, _Hold.EXCLUSIVE)):
-            with _turn(path):
+            with _turnstile(path):
                 self._descriptors.append(_locked(f"{path}.lock", kind))
 
 
@@ -100,32 +100,32 @@ class Slots:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Gives them back at the end. Most of a card is kept a moment longer, since the next use often needs it too."""
+        """Releases them at the end. Most of a card is kept a moment longer, since the next use often needs it too."""
         if self._lingering:
             self._lingering.cancel()
             self._lingering.join()
         try:
             yield
         finally:
-            if len(self) > SLOTS // 2 and time.monotonic() < self._held_since + _WHOLE_CARD_PATIENCE_S:
+            if len(self) > SLOTS // 2 and time.monotonic() < self._held_since + _WHOLE_CARD_YIELD_S:
                 self._lingering = threading.Timer(_LINGER_S, self._keep, [0])
                 self._lingering.start()
             else:
                 self._keep(0)
 
     def resize(self, count: int) -> None:
-        """To get more, it gives up what it has and waits. Those who have waited long are served one at a time."""
+        """To grow, it releases its slots and waits. Requests that have waited long are served one at a time."""
         self._keep(count if count <= len(self) else 0)
-        patient_until = time.monotonic() + (_WHOLE_CARD_PATIENCE_S if count > SLOTS // 2 else _PATIENCE_S)
+        yield_until_s = time.monotonic() + (_WHOLE_CARD_YIELD_S if count > SLOTS // 2 else _YIELD_S)
         while len(self) < count:
-            with _turn(self._path):
-                while not self._gather(count) and time.monotonic() > patient_until:
+            with _turnstile(self._path):
+                while not self._take_free_slots(count) and time.monotonic() > yield_until_s:
                     time.sleep(0.01)
                 self._keep(count if len(self) == count else 0)
             self._held_since = time.monotonic()
             time.sleep(0.02 * (len(self) < count))
 
-    def _gather(self, count: int) -> bool:
+    def _take_free_slots(self, count: int) -> bool:
         for slot in (slot for slot in range(SLOTS) if slot not in self._held and len(self) < count):
             if (descriptor := _locked_if_free(f"{self._path}.{slot}")) is not None:
                 self._held[slot] = descriptor
@@ -137,7 +137,7 @@ class Slots:
 
 
 @contextlib.contextmanager
-def _turn(path: str) -> Iterator[None]:
+def _turnstile(path: str) -> Iterator[None]:
     turnstile = _locked(f"{path}.turn", fcntl.LOCK_EX)
     try:
         yield

@@ -1,6 +1,6 @@
 """The memory of the machine itself, which is the device's when the device is the CPU.
 
-An allocation that fails can be fallen back from. Without a limit Linux would grant it, and kill some process once
+The harness can recover from a failed allocation. Without a limit Linux would grant it, and kill some process once
 its pages are touched: perhaps the solution's, or the user's own.
 """
 

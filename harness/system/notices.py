@@ -1,4 +1,4 @@
-"""Tells the user about the machine, once in a process."""
+"""Warnings about the machine, each logged once in a process."""
 
 import logging
 from functools import cache

@@ -59,7 +59,7 @@ def compiled(rules: Iterable[Rule]) -> bytes:
 
 
 def install(program: bytes) -> None:
-    """Binds this thread, and all that it starts, for good."""
+    """Applies to this thread and all that it starts, and cannot be undone."""
     steps = ctypes.create_string_buffer(program, len(program))
     number = _NUMBERS["seccomp"][_MACHINES[platform.machine()][0]]
     if _libc.syscall(

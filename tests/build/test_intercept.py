@@ -150,7 +150,7 @@ def test_on_a_torch_with_other_private_functions_it_builds_the_stock_way(monkeyp
     assert "nowhere" in broken.error.summary
     record = Record(problem="p", solution="s", verdict=Verdict.CORRECT, builds=tuple(right.builds))
     for _ in range(2):
-        provenance.say_if_unassisted(record, {"torch": "3.0"})
+        provenance.warn_of_stock_builds(record, {"torch": "3.0"})
     assert len([message for message in caplog.messages if "built the stock way" in message]) == 1
 
 

@@ -8,7 +8,7 @@ import pytest
 from harness import Evaluator, Settings
 from harness.cli.judging import judge_all
 from harness.record import Dependency
-from harness.results.resume import is_of
+from harness.results.resume import is_up_to_date
 from harness.results.store import Store
 from harness.sources.discover import find_jobs
 
@@ -67,15 +67,15 @@ def test_a_compilers_temporary_output_is_no_dependency(tmp_path, on_path):
     compiles = f"import os\nos.system('touch {made}')\nopen({made!r}).close()\nos.remove({made!r})"
     lay_out(tmp_path, problem("return x * 2", init=compiles), s=solution("return x * 2"))
     record, (job,) = run(tmp_path, on_path[1])["s"], find_jobs(tmp_path / "problems", tmp_path / "solutions")
-    assert record.verdict == "correct" and is_of(record, job)
+    assert record.verdict == "correct" and is_up_to_date(record, job)
 
 
 def test_an_installed_package_counts_by_its_version(tmp_path, on_path):
     lay_out(tmp_path, problem("return x * 2"), s=solution("return x * 2", "import rich"))
     record, (job,) = run(tmp_path, on_path[1])["s"], find_jobs(tmp_path / "problems", tmp_path / "solutions")
-    assert "rich" in [found.name for found in record.dependencies if found.is_package] and is_of(record, job)
+    assert "rich" in [found.name for found in record.dependencies if found.is_package] and is_up_to_date(record, job)
     assert [found.name for found in record.dependencies if not found.is_package] == []
-    assert not is_of(replace(record, dependencies=(Dependency("rich", "0.1", is_package=True),)), job)
+    assert not is_up_to_date(replace(record, dependencies=(Dependency("rich", "0.1", is_package=True),)), job)
 
 
 def test_a_file_that_a_solution_writes_beside_itself_makes_nothing_stale(tmp_path):
@@ -91,7 +91,9 @@ def test_a_file_that_a_solution_writes_beside_itself_makes_nothing_stale(tmp_pat
 def test_triton_interpret_is_a_setting(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with Evaluator() as evaluator:
-        assert evaluator.settings.triton_interpret and evaluator.settings.yardstick() != Settings().yardstick()
+        assert (
+            evaluator.settings.triton_interpret and evaluator.settings.comparison_key() != Settings().comparison_key()
+        )
 
 
 def test_a_pass_under_other_settings_hides_no_failure(tmp_path, on_path, monkeypatch):

@@ -262,7 +262,7 @@ import ray
 from harness import Evaluator, Settings
 from harness.schedule.ray import cluster
 
-cluster._VACANCY_S = 1
+cluster._WITHOUT_JUDGE_S = 1
 ray.init({nodes.head.address!r})
 ray.get(ray.util.placement_group([{{"CPU": 1}}] * 3).ready())
 with Evaluator(Settings(device="cpu"), ray="auto") as evaluator:

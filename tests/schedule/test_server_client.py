@@ -89,7 +89,7 @@ def test_the_token_comes_from_the_variable_or_the_url_and_is_never_shown(tmp_pat
         with pytest.raises(UsageError, match="not this harness's server"):
             Evaluator(server=f"{server.url}/other")
         with Evaluator(server=server.url.removeprefix("http://")) as evaluator:
-            monkeypatch.setattr(client, "PATIENCE_S", 0.2)
+            monkeypatch.setattr(client, "RECONNECT_S", 0.2)
             future = evaluator.submit(PROBLEM, sample("lost", holds=True))
             wait_for(lambda: server.events("lost"))
             server.stop()
@@ -98,7 +98,7 @@ def test_the_token_comes_from_the_variable_or_the_url_and_is_never_shown(tmp_pat
 
 
 def test_a_server_that_is_not_there_is_named(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_PATIENCE_S", 0.1)
+    monkeypatch.setattr(client, "FIRST_CONTACT_S", 0.1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(UsageError, match=r"Cannot reach the server at http://127\.0\.0\.1"):

@@ -19,14 +19,14 @@ def everything(*targets):
 def watched(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(watching, "_QUICK_SEARCH_S", 0)
-    monkeypatch.setattr(watching, "_WAITS_PER_SEARCH", 10**9)
+    monkeypatch.setattr(watching, "_PAUSE_FACTOR", 10**9)
     monkeypatch.setattr(watching, "_COARSEST_CLOCK_NS", 0)
     lay_out(tmp_path, "the problem", first="1", second="import first", third="import kernels")
     Path("problems/q.py").write_text("another")
     Path("solutions/p/kernels").mkdir()
     searches = []
     made = WatchedJobs(lambda: searches.append(1) or everything(), everything)
-    made.look()
+    made.poll()
     searches.clear()
     return made, searches
 
@@ -51,10 +51,10 @@ def write(path, text="changed"):
     ],
     ids=["no source", "saved", "renamed over", "new", "new folder", "helper", "subfolder", "problem", "removed"],
 )
-def test_a_look_finds_what_a_search_would(watched, change, is_searched):
+def test_a_poll_finds_what_a_search_would(watched, change, is_searched):
     jobs, searches = watched
     change()
-    jobs.look()
+    jobs.poll()
     assert jobs.jobs == {job.row: job for job in everything()} and bool(searches) == is_searched
 
 
@@ -64,5 +64,5 @@ def test_two_saves_within_one_tick_of_a_coarse_clock(watched, monkeypatch):
     monkeypatch.setattr(watching, "_states", lambda _: states)
     monkeypatch.setattr(watching, "_COARSEST_CLOCK_NS", 60 * 10**9)
     write("solutions/p/first.py", "2")
-    jobs.look()
+    jobs.poll()
     assert jobs.jobs["p", "first"].solution.text == "2"

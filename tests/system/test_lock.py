@@ -94,7 +94,7 @@ def test_sharers_go_on_while_a_timing_waits_for_a_long_step(locks):
 
 
 def test_a_small_reservation_overtakes_a_large_one_only_for_a_while(locks, monkeypatch):
-    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_PATIENCE_S", 1.0)
+    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_YIELD_S", 1.0)
     first, large, small = (locks("memory").slots() for _ in range(3))
     first.resize(4)
     waiter = started(lambda: large.resize(SLOTS))
@@ -123,7 +123,7 @@ def test_most_of_a_card_is_kept_for_the_next_use_and_given_up_soon_without_one(l
 
 @pytest.mark.parametrize(("count", "patience_s"), [(SLOTS // 2, 60), (SLOTS, 0)])
 def test_a_small_or_long_held_reservation_is_given_back_at_once(locks, monkeypatch, count, patience_s):
-    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_PATIENCE_S", patience_s)
+    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_YIELD_S", patience_s)
     with (slots := locks("memory").slots()).in_use():
         slots.resize(count)
     assert len(slots) == 0

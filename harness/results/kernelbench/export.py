@@ -79,7 +79,7 @@ def _baselines(run: Run[R], baseline_of: Part[R]) -> str:
     times = []
     for number, file in run.problems.items():
         first = firsts.get(number)
-        if first.verdict.scored if first else number not in run.firsts_elsewhere:
+        if first.verdict.scored if first else number not in run.firsts_measured_otherwise:
             times.append(f"  {json.dumps(file)}: {baseline_of(first) if first else _NOT_TIMED}")
     return f'{{"level{run.level}": {_object(times)}}}\n'
 

@@ -27,7 +27,9 @@ class Run(Generic[R]):
     samples: Mapping[Sample, R]
     problems: dict[int, str]  # file names by id: the level's, except those whose samples were measured otherwise
     level_found: bool  # False where the benchmark is gone, so `problems` has only those with a sample
-    firsts_elsewhere: frozenset[int] = frozenset()  # of `problems`, those whose sample 0 alone was measured otherwise
+    firsts_measured_otherwise: frozenset[int] = (
+        frozenset()
+    )  # of `problems`, those whose sample 0 alone was measured otherwise
 
     @property
     def label(self) -> str:
@@ -53,11 +55,13 @@ def runs_in(records: Iterable[R], benchmark: Path | None = None) -> list[Run[R]]
         sample = sample_of(record.solution)
         if sample and _place(record.problem).id == sample.problem_id:
             groups[run_name(record), sample.level, _place(record.problem_path).variant][sample] = record
-    levels = lru_cache(_level)  # the runs of several models share a benchmark, which may be a large data set
+    levels = lru_cache(
+        _problems_of_level
+    )  # the runs of several models share a benchmark, which may be a large data set
     runs = []
     for name, level, variant in sorted(groups, key=lambda key: (natural(key[0]), key[1:])):
         samples = groups[name, level, variant]
-        listed = levels((benchmark,) if benchmark else _homes(samples.values()), level, variant)
+        listed = levels((benchmark,) if benchmark else _problem_folders(samples.values()), level, variant)
         runs += _runs(name, level, variant, samples, listed)
     return runs
 
@@ -98,7 +102,7 @@ def _runs(name: str, level: int, variant: str, samples: dict[Sample, R], listed:
     return sorted(runs, key=lambda run: run.created)
 
 
-def _homes(records: Iterable[Result]) -> tuple[Path, ...]:
+def _problem_folders(records: Iterable[Result]) -> tuple[Path, ...]:
     """The folders or data sets that hold the problems, newest first."""
     by_age = sorted(records, key=lambda record: record.created, reverse=True)
     paths = dict.fromkeys(record.problem_path for record in by_age if record.problem_path)
@@ -106,7 +110,7 @@ def _homes(records: Iterable[Result]) -> tuple[Path, ...]:
     return tuple(folder.parent if os.path.isfile(folder.parent) else folder for folder in folders)
 
 
-def _level(roots: Sequence[Path], level: int, variant: str) -> dict[int, str]:
+def _problems_of_level(roots: Sequence[Path], level: int, variant: str) -> dict[int, str]:
     for root in roots:
         try:
             problems = Catalog(root.absolute()).problems

@@ -30,12 +30,14 @@ class Summary:
 
 def summarise(entrant: Entrant, ps: Sequence[float]) -> Summary:
     records, headline, problems = entrant.records, entrant.headline, entrant.problems
-    sturdy = [record for record in headline if record.verdict is not Verdict.FRAGILE]
+    not_fragile = [record for record in headline if record.verdict is not Verdict.FRAGILE]
     counts = Counter(record.verdict for record in records)
     return Summary(
         verdicts={verdict.value: counts[verdict] for verdict in Verdict if counts[verdict]},
         headline=_figures(headline, ps, entrant.headline_problems),
-        without_fragile=_figures(sturdy, ps, entrant.headline_problems) if len(sturdy) < len(headline) else None,
+        without_fragile=_figures(not_fragile, ps, entrant.headline_problems)
+        if len(not_fragile) < len(headline)
+        else None,
         best_sample=_figures(records, ps, problems) if len(records) > len(headline) else None,
         pass_at_k={str(k): scoring.pass_at_k(records, k, problems=problems) for k in usual_ks(most_samples(records))},
         without_a_kernel=sum(record.verdict.accepted and record.own_kernel == "unused" for record in records),

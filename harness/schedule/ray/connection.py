@@ -33,7 +33,7 @@ Actor = Any
 
 _RELEASE = tuple(map(int, re.findall(r"\d+", ray.__version__)[:2]))
 _OLDEST, _LABEL_SELECTORS_SINCE = (2, 47), (2, 50)
-_ANSWER_S = 5.0
+_CONNECT_S = 5.0
 # Ray would SIGKILL the fork server, which then could not end its descendants. It ends with its parent anyway.
 _WORKER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
@@ -104,7 +104,7 @@ def _connect(address: str) -> None:
     if is_client and not find_spec("grpc"):
         raise UsageError("A ray:// address needs Ray's client. Install it with `pip install 'ray[client]'`.")
     if address != "auto":
-        _knock(address)
+        _require_reachable(address)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -117,7 +117,7 @@ def _connect(address: str) -> None:
         ) from error
 
 
-def _knock(address: str) -> None:
+def _require_reachable(address: str) -> None:
     """Raises UsageError unless a server answers at `address`. Ray itself would try for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
@@ -127,7 +127,7 @@ def _knock(address: str) -> None:
     if not host or not port or parts.scheme not in ("", "ray"):
         raise UsageError(f"{address!r} is not a Ray address. Give HOST:PORT, ray://HOST:PORT or auto.")
     try:
-        socket.create_connection((host, port), _ANSWER_S).close()
+        socket.create_connection((host, port), _CONNECT_S).close()
         if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true") and not _speaks_grpc(parts.netloc):
             raise OSError("something else listens there")
     except (OSError, UnicodeError) as error:
@@ -144,7 +144,7 @@ def _speaks_grpc(target: str) -> bool:
         return True
     with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
-            grpc.channel_ready_future(channel).result(_ANSWER_S)
+            grpc.channel_ready_future(channel).result(_CONNECT_S)
         except grpc.FutureTimeoutError:
             return False
     return True

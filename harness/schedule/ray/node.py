@@ -32,8 +32,8 @@ _idle_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """What a node needs of a task."""
+class PortableTask:
+    """The parts of a task that are sent to a node."""
 
     job: Job  # with the files beside its two sources
     settings: Settings
@@ -41,7 +41,7 @@ class Parcel:
     order: Order
 
     @classmethod
-    def of(cls, task: Task) -> "Parcel":
+    def of(cls, task: Task) -> "PortableTask":
         return cls(task.job, task.settings, task.seed, task.order)
 
     def unpack(self, held: ExitStack) -> Task:
@@ -67,7 +67,7 @@ def survey() -> list[tuple[Card, dict[str, str]]]:
     return [(card, versions(card)) for card in (*find_cards("cpu"), *gpus())]
 
 
-def build(parcel: Parcel, card: Card, run: str) -> Builds:
+def build(portable: PortableTask, card: Card, run: str) -> Builds:
     """The job's builds, for `judge` on any node."""
     _restore_thread_count()
     with _idle_lock:
@@ -77,7 +77,7 @@ def build(parcel: Parcel, card: Card, run: str) -> Builds:
     os.environ[_BUILDS_FOR] = run  # marks the fork server for `end_builders`
     try:
         with ExitStack() as held:
-            task = parcel.unpack(held)
+            task = portable.unpack(held)
             keys = [made.key for made in prebuild(server, task, card)]
             return Builds(cache.export_entries(keys), cache.export_entries(keys, held.enter_context(_own_cache(task))))
     finally:
@@ -98,24 +98,24 @@ def end_builders(run: str) -> None:
 
 
 def start(device: str) -> tuple[Card, dict[str, str]]:
-    """Makes this worker the judge of the card that Ray has left it in CUDA_VISIBLE_DEVICES."""
+    """Makes this worker the judge of the card that Ray has assigned to it in CUDA_VISIBLE_DEVICES."""
     global _local
     _restore_thread_count()
     _local = Local(device)
     return _local.card, _local.versions
 
 
-def judge(parcel: Parcel, builds: Builds) -> Record:
+def judge(portable: PortableTask, builds: Builds) -> Record:
     """Evaluates one task on this worker's card. Whatever `builds` lacks is built here first."""
     assert _local is not None
     _restore_thread_count()  # older versions of Ray set it for every call
     with ExitStack() as held:
-        task = parcel.unpack(held)
+        task = portable.unpack(held)
         if builds != NO_BUILDS:
             cache.import_entries(builds.shared)
             cache.import_entries(builds.own, held.enter_context(_own_cache(task)))
         _local.submit(task)
-        return moved(task.future.result(), task.job, parcel.job)
+        return moved(task.future.result(), task.job, portable.job)
 
 
 def has_failed() -> bool:

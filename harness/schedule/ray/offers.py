@@ -14,7 +14,7 @@ def choose(offers: dict[str, list[Offer]], nodes: dict[str, dict[str, float]], d
         kinds: dict[str, list[Offer]] = {}
         for name, offered in offers.items():
             cards = [offer for offer in offered if offer[0].device == wanted]
-            for card, versions in cards[: capacity(cards[0][0], nodes[name])] if cards else ():
+            for card, versions in cards[: judges_on_node(cards[0][0], nodes[name])] if cards else ():
                 kinds.setdefault(f"{card.name} {sorted(versions.items())}", []).append((card, versions))
         if kinds and (device, wanted) == ("auto", "cpu"):
             why = "Ray knows of no GPU in the cluster"
@@ -31,13 +31,13 @@ def choose(offers: dict[str, list[Offer]], nodes: dict[str, dict[str, float]], d
     raise UsageError("No node of the cluster offers a CPU. Add one with `ray start --address`.")
 
 
-def capacity(card: Card, resources: dict[str, float]) -> int:
+def judges_on_node(card: Card, resources: dict[str, float]) -> int:
     """How many judges of this kind of card a node has room for."""
     return int(resources.get("GPU", 0)) if card.device == "cuda" else int(resources.get("CPU", 0) >= 1)
 
 
-def share(card: Card, resources: dict[str, float]) -> tuple[int, int]:
+def slots_and_cpus(card: Card, resources: dict[str, float]) -> tuple[int, int]:
     """The slots of each judge on a node, and the CPUs that it reserves."""
-    cpus, cards = int(resources.get("CPU", 0)), max(1, capacity(card, resources))
+    cpus, cards = int(resources.get("CPU", 0)), max(1, judges_on_node(card, resources))
     slots = judges_per_card(cpus, cards, card.memory_bytes)
     return slots, min(slots, cpus // cards)

@@ -27,10 +27,10 @@ from harness.sources.companions import with_data
 
 T = TypeVar("T")
 
-FIRST_PATIENCE_S, PATIENCE_S = 8.0, 120.0  # for a server that has never answered, and for one that has
+FIRST_CONTACT_S, RECONNECT_S = 8.0, 120.0  # how long to wait for the first reply, and for a lost server
 _MOST_OPEN = 200  # requests, each of which takes a socket
 _PAUSE_S, _FULL_PAUSE_S, _CANCEL_S = 0.5, 2.0, 3.0
-_BROKEN = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
+_CONNECTION_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError)
 _RESTARTING = (502, 503, 504)
 
 
@@ -39,7 +39,7 @@ class Remote:
         self._url, self._shown_url = _addresses(url)
         self._lock, self._closed = threading.Lock(), False
         self._open: dict[Task, asyncio.Task[None]] = {}
-        self._heard_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="server", daemon=True)
         self._thread.start()
@@ -58,7 +58,7 @@ class Remote:
             self._loop.call_soon_threadsafe(self._begin, task)
 
     def card_states(self) -> list[CardState]:
-        """None, since the server's are its own to tell."""
+        """Empty. The server reports its cards at /health."""
         return []
 
     def close(self) -> None:
@@ -97,29 +97,29 @@ class Remote:
     async def _offer(self) -> Offer:
         while True:
             try:
-                timeout = aiohttp.ClientTimeout(total=FIRST_PATIENCE_S)
+                timeout = aiohttp.ClientTimeout(total=FIRST_CONTACT_S)
                 async with self._session.get(self._url + messages.ROUTE, timeout=timeout) as reply:
                     if reply.status in (401, 403):
                         raise await self._refusal(reply)
                     if reply.status not in _RESTARTING:
                         return from_plain(Offer, json.loads(await reply.read()))
-                    trouble = f"HTTP {reply.status}"
-            except _BROKEN as error:
-                trouble = _told(error)
+                    last_error = f"HTTP {reply.status}"
+            except _CONNECTION_ERRORS as error:
+                last_error = _safe_message(error)
             except ValueError:
                 raise UsageError(
                     f"{self._shown_url} is not this harness's server. Give the address that `serve` printed."
                 ) from None
-            if time.monotonic() - self._heard_at > FIRST_PATIENCE_S:
+            if time.monotonic() - self._last_reply_at > FIRST_CONTACT_S:
                 raise UsageError(
-                    f"Cannot reach the server at {self._shown_url}: {trouble}. "
+                    f"Cannot reach the server at {self._shown_url}: {last_error}. "
                     "Start `serve` there, or correct --server or HARNESS_SERVER."
                 )
             await asyncio.sleep(_PAUSE_S)
 
     def _begin(self, task: Task) -> None:
         if not self._open:
-            self._heard_at = time.monotonic()
+            self._last_reply_at = time.monotonic()
         following = self._open[task] = self._loop.create_task(self._follow(task))
         following.add_done_callback(lambda _: self._open.pop(task))
 
@@ -133,19 +133,19 @@ class Remote:
         name = secrets.token_hex(16)
         async with self._window:
             try:
-                task.settle(await self._judged(task, name))
+                task.settle(await self._request_record(task, name))
             except Exception as error:
                 task.settle(error)
             except asyncio.CancelledError:
-                with suppress(*_BROKEN):
+                with suppress(*_CONNECTION_ERRORS):
                     timeout = aiohttp.ClientTimeout(total=_CANCEL_S)
                     (await self._session.delete(f"{self._url}/tasks/{name}", timeout=timeout)).release()
 
-    async def _judged(self, task: Task, name: str) -> Record:
-        sent = messages.without_folders(Job(with_data(task.job.problem), with_data(task.job.solution)))
+    async def _request_record(self, task: Task, name: str) -> Record:
+        sent = messages.with_placeholder_folders(Job(with_data(task.job.problem), with_data(task.job.solution)))
         body = json.dumps(to_plain(Submission(sent, task.settings, task.order, task.may_reuse)) | {"id": name}).encode()
         while True:
-            trouble, pause_s = "it broke off", _PAUSE_S
+            last_error, pause_s = "it broke off", _PAUSE_S
             try:
                 async with self._session.post(
                     self._url + messages.ROUTE, data=aiohttp.BytesPayload(body, content_type="application/json")
@@ -154,19 +154,19 @@ class Remote:
                         if record := await self._record(reply, task):
                             return _as_local(record, sent, task.job)
                     elif reply.status == 429:
-                        self._heard_at, pause_s = time.monotonic(), _FULL_PAUSE_S
+                        self._last_reply_at, pause_s = time.monotonic(), _FULL_PAUSE_S
                     elif reply.status in _RESTARTING:
-                        trouble = await _message(reply)
-                    elif reply.status == 413:  # costs one row, and not the run
+                        last_error = await _message(reply)
+                    elif reply.status == 413:  # only this job fails, and the run goes on
                         row = Record(problem="", solution="", verdict=Verdict.HARNESS_ERROR)
                         return stamp(replace(row, reason=await _message(reply)), task, self.card, self.versions, 0.0)
                     else:
                         raise await self._refusal(reply)
-            except _BROKEN as error:
-                trouble = _told(error)
-            if time.monotonic() - self._heard_at > PATIENCE_S:
+            except _CONNECTION_ERRORS as error:
+                last_error = _safe_message(error)
+            if time.monotonic() - self._last_reply_at > RECONNECT_S:
                 raise HarnessError(
-                    f"Lost the server at {self._shown_url} for {PATIENCE_S:g} s: {trouble}. "
+                    f"Lost the server at {self._shown_url} for {RECONNECT_S:g} s: {last_error}. "
                     "Start it again, and run again; finished results are kept."
                 )
             task.stage("waiting for the server")
@@ -175,7 +175,7 @@ class Remote:
     async def _record(self, reply: aiohttp.ClientResponse, task: Task) -> Record | None:
         """None if the reply ends without one."""
         async for line in _lines(reply):
-            self._heard_at, message = time.monotonic(), json.loads(line)
+            self._last_reply_at, message = time.monotonic(), json.loads(line)
             if "record" in message:
                 return from_plain(Record, message["record"])
             if message.get("cancelled"):
@@ -217,12 +217,12 @@ async def _message(reply: aiohttp.ClientResponse) -> str:
         return f"HTTP {reply.status} {reply.reason}"
 
 
-def _told(error: Exception) -> str:
-    """Some of aiohttp's messages hold the URL, and with it the password."""
+def _safe_message(error: Exception) -> str:
+    """Without the URL. Some of aiohttp's messages hold it, and with it the password."""
     return str(error) if isinstance(error, OSError) and str(error) else type(error).__name__
 
 
 def _as_local(record: Record, sent: Job, job: Job) -> Record:
     """With this machine's paths. The server's packages and files are left out, since they cannot be watched here."""
-    own = record.dependencies and tuple(found for found in record.dependencies if messages.is_stand_in(found.name))
+    own = record.dependencies and tuple(found for found in record.dependencies if messages.is_placeholder(found.name))
     return with_shown_paths(moved(replace(record, dependencies=own), sent, job), job)

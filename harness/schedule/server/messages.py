@@ -58,8 +58,8 @@ def capped(asked: Settings, offer: Offer) -> Settings:
     )
 
 
-def without_folders(job: Job) -> Job:
-    """With stand-ins for its two folders, so that it names no file of either machine."""
+def with_placeholder_folders(job: Job) -> Job:
+    """With placeholders for its two folders, so that it names no file of either machine."""
 
     def placed(source: Source, role: str) -> Source:
         return replace(source, path=f"{_FOLDER}/{role}/{os.path.basename(source.path)}") if source.path else source
@@ -68,5 +68,5 @@ def without_folders(job: Job) -> Job:
     return Job(placed(job.problem, "problem"), placed(job.solution, "problem" if is_paired else "solution"))
 
 
-def is_stand_in(path: str) -> bool:
+def is_placeholder(path: str) -> bool:
     return path.startswith(f"{_FOLDER}/")

@@ -40,7 +40,7 @@ def starter(problem: Source, backend: str) -> str:
     for node, text in statements[leading:]:
         copy = f"{copy.rstrip()}\n\n\n{text}\n\n\n" if isinstance(node, _DEFINITIONS) else f"{copy}{text}\n"
     function = unused("my_kernels")
-    model = _rewired(copy, function) or f"{copy.rstrip()}\n\n\n{_SUBCLASS.format(function=function)}"
+    model = _as_model_new(copy, function) or f"{copy.rstrip()}\n\n\n{_SUBCLASS.format(function=function)}"
     return "\n\n".join((_DOCSTRING, "\n".join(imports), f"{kernel.rstrip()}\n", model.strip())) + "\n"
 
 
@@ -51,7 +51,7 @@ def _model_statements(problem: Source) -> list[tuple[ast.stmt, str]]:
     try:
         reached, names = borrowed("Model", problem.text)
     except UNPARSABLE as error:
-        raise UsageError(f"{problem.filename} does not parse: {error}. Mend the problem first.") from error
+        raise UsageError(f"{problem.filename} does not parse: {error}. Fix the problem first.") from error
     if not names:
         raise UsageError(f"{problem.filename} defines no Model. See the docs on writing a problem.")
     lines = problem.text.split("\n")
@@ -66,7 +66,7 @@ def _model_statements(problem: Source) -> list[tuple[ast.stmt, str]]:
     return found
 
 
-def _rewired(copy: str, function: str) -> str | None:
+def _as_model_new(copy: str, function: str) -> str | None:
     """`Model` renamed, with what its forward returns passed to `function`. None where only a subclass is safe."""
     tree = ast.parse(copy)
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Model"]
