@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     rows = rows_of(entrants, Rules(ps, ks, args.best_sample, args.fragile_as_miss))
     remarks = list(_remarks(args, everyone))
     breakdowns = [
-        (one, breakdown(name, one, venue_of(one), ps, recorded.get(one.run.label) if one.run else None))
+        breakdown(name, one, venue_of(one), ps, recorded.get(one.run.label) if one.run else None)
         for name, own in entrants.items()
         for one in own
         if (one.run or one.name is None) and not one.is_partial
@@ -54,12 +54,12 @@ def main(argv: list[str]) -> int:
     if form:
         _write(args, form, rows, remarks)
     if args.json:
-        emit("score", {"scores": [found for _, found in breakdowns], "table": rows, "remarks": remarks})
+        emit("score", {"scores": breakdowns, "table": rows, "remarks": remarks})
     elif args.output or not form:
         screen = Screen()
         terminal.show_table(screen, rows, remarks)
-        for entrant, found in breakdowns:
-            terminal.show_breakdown(screen, found, entrant, ps, alone=len(folders) == 1)
+        for found in breakdowns:
+            terminal.show_breakdown(screen, found, alone=len(folders) == 1)
         if args.output:
             screen.verbatim(f"\nTable: {args.output}")
     return 0
@@ -155,7 +155,7 @@ def _remarks(args: argparse.Namespace, entrants: Sequence[Entrant]) -> Iterator[
     if any(entrant.run and not entrant.run.level_found for entrant in wholes):
         yield "The benchmark was not found, so problems without a sample are left out. Give --problems."
     if unscored := sum(not record.verdict.scored for record in records):
-        yield f"Left out {wording.count(unscored, 'solution')} that could not be judged, such as for want of a GPU."
+        yield f"{wording.count(unscored, 'solution')} could not be judged, such as for want of a GPU. Each is a miss."
     if untimed := sum(record.verdict.accepted and not score(record) for record in records):
         yield f"There is no such speedup for {wording.count(untimed, 'accepted solution')}."
     versions = defaultdict(set)

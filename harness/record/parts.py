@@ -27,7 +27,7 @@ class Verdict(TextEnum):
 
     @property
     def scored(self) -> bool:
-        """False where the verdict says nothing about the solution, so it is never a miss."""
+        """False where the verdict says nothing about the solution, which could not be judged."""
         return self not in (Verdict.NEEDS_GPU, Verdict.PROBLEM_ERROR, Verdict.HARNESS_ERROR)
 
 

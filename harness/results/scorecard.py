@@ -26,6 +26,9 @@ class Rules:
 class Scorecard:
     problems: int = 0  # the denominator of `correct` and `fast_p`
     solutions: int = 0
+    tried: int = 0  # problems that have a solution
+    unjudged: int = 0  # solutions, which count as misses
+    fragile: int = 0  # solutions
     compiled: Estimate | None = None
     correct: Estimate | None = None
     fast_p: dict[str, Estimate | None] = field(default_factory=dict)  # by p
@@ -39,7 +42,13 @@ def blank(rules: Rules) -> Scorecard:
 
 
 def scorecard(entrant: Entrant, rules: Rules) -> Scorecard:
-    card = replace(blank(rules), solutions=len(entrant.records))
+    card = replace(
+        blank(rules),
+        solutions=len(entrant.records),
+        tried=len({record.problem for record in entrant.records}),
+        unjudged=sum(not record.verdict.scored for record in entrant.records),
+        fragile=sum(record.verdict == Verdict.FRAGILE for record in entrant.records),
+    )
     if entrant.is_partial:
         return card
     records, headline = entrant.records, entrant.records if rules.best_sample else entrant.headline
@@ -58,17 +67,17 @@ def scorecard(entrant: Entrant, rules: Rules) -> Scorecard:
     card = replace(card, problems=total, correct=intervals.rate(len(solved) / total, total))
     if not was_timed(headline):
         return card
-    speedups = scoring.best_speedups(headline)
-    mean = scoring.geometric_mean(speedups)
+    best = scoring.best_of_each(headline)
+    mean = scoring.geometric_mean_speedup(best)
     return replace(
         card,
-        fast_p={str(float(p)): intervals.rate(sum(s > p for s in speedups) / total, total) for p in rules.ps},
-        geometric_mean=intervals.around_geometric_mean(mean, speedups) if mean else None,
+        fast_p={str(float(p)): intervals.rate(scoring.fast_p(best, p, problems=total), total) for p in rules.ps},
+        geometric_mean=intervals.around_geometric_mean(mean, scoring.best_speedups(best)) if mean else None,
     )
 
 
 def most_samples(records: Sequence[Result]) -> int:
-    return max(Counter(record.problem for record in records if record.verdict.scored).values(), default=0)
+    return max(Counter(record.problem for record in records).values(), default=0)
 
 
 def usual_ks(most: int) -> list[int]:
@@ -98,8 +107,7 @@ def _compiled(records: Sequence[Result], problems: int) -> Estimate | None:
     known = [r for r in records if r.verdict.scored or (r.verdict == Verdict.NEEDS_GPU and has_builds(r))]
     if not known:
         return None
-    total = problems - len({record.problem for record in records} - {record.problem for record in known})
-    return intervals.rate(len({r.problem for r in known if r.verdict != Verdict.COMPILE_ERROR}) / total, total)
+    return intervals.rate(len({r.problem for r in known if r.verdict != Verdict.COMPILE_ERROR}) / problems, problems)
 
 
 def _own_kernel(records: Sequence[Result]) -> Estimate | None:

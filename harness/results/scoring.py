@@ -1,20 +1,16 @@
 """KernelBench's measures of a set of solutions.
 
-`fragile` counts as correct: it passes everything that its problem declares. A verdict that says nothing about the
-solution is never a miss, so a problem that has only such verdicts leaves the denominator.
+`fragile` counts as correct: it passes everything that its problem declares. A sample that could not be judged is a
+miss: if it left the denominator, a model could raise its score by importing a missing package in its wrong samples.
 """
 
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from harness.record import Verdict
-from harness.results.excerpt import Result
+from harness.results.excerpt import R, Result
 from harness.results.ranking import score
-
-_SCORED = {verdict for verdict in Verdict if verdict.scored}
-_ACCEPTED = {verdict for verdict in Verdict if verdict.accepted}
 
 
 def speedup_of(record: Result) -> float | None:
@@ -46,31 +42,29 @@ def pass_at_k(records: Sequence[Result], k: int, *, problems: int | None = None)
     """
     if k < 1:
         raise ValueError(f"k is {k}; it must be at least 1")
-    scored = Counter(record.problem for record in records if record.verdict in _SCORED)
-    right = Counter(record.problem for record in records if record.verdict in _ACCEPTED)
-    chances = [1 - math.comb(n - right[problem], min(k, n)) / math.comb(n, min(k, n)) for problem, n in scored.items()]
+    samples = Counter(record.problem for record in records)
+    right = Counter(record.problem for record in records if record.verdict.accepted)
+    chances = [1 - math.comb(n - right[problem], min(k, n)) / math.comb(n, min(k, n)) for problem, n in samples.items()]
     total = problems_scored(records, problems=problems)
     return math.fsum(chances) / total if total else 0.0
 
 
 def problems_scored(records: Sequence[Result], *, problems: int | None = None) -> int:
     """The denominator of `fast_p` and `pass_at_k`."""
-    without_a_record = max(0, (problems or 0) - len({record.problem for record in records}))
-    return len({record.problem for record in records if record.verdict in _SCORED}) + without_a_record
+    return max(problems or 0, len({record.problem for record in records}))
 
 
-def _scored_by_problem(records: Iterable[Result]) -> list[list[Result]]:
-    by_problem = defaultdict(list)
+def best_of_each(records: Iterable[R]) -> list[R]:
+    """For each problem that has a timed, accepted solution, the fastest, whether `correct` or `fragile`."""
+    best: dict[str, tuple[float, R]] = {}
     for record in records:
-        if record.verdict in _SCORED:
-            by_problem[record.problem].append(record)
-    return list(by_problem.values())
+        if (speedup := speedup_of(record)) and speedup > best.get(record.problem, (0.0,))[0]:
+            best[record.problem] = speedup, record
+    return [record for _, record in best.values()]
 
 
 def best_speedups(records: Iterable[Result]) -> list[float]:
-    """One for each problem that has a timed, correct solution."""
-    each = (list(filter(None, map(speedup_of, samples))) for samples in _scored_by_problem(records))
-    return [max(speedups) for speedups in each if speedups]
+    return list(filter(None, map(speedup_of, best_of_each(records))))
 
 
 def geometric_mean(values: Sequence[float]) -> float | None:

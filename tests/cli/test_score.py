@@ -107,6 +107,26 @@ def test_what_was_not_measured_is_a_dash(score, form):
     assert "0.000" not in shown and len(re.findall(r" --?(?= |\n)", shown)) >= 12
 
 
+def one_right_of_four(run, others):
+    return stored(run, sample(run, 1, verdict=Verdict.FRAGILE), *(sample(run, n, None, others) for n in (2, 3)))
+
+
+@pytest.mark.parametrize("verdict", [verdict for verdict in Verdict if not verdict.scored])
+def test_a_sample_that_could_not_be_judged_stays_in_the_denominator(score, verdict):
+    honest, dodging = table(score, one_right_of_four("A", Verdict.INCORRECT), one_right_of_four("B", verdict))
+    names = ("problems", "correct", "fast_1", "pass@1")
+    assert figures(honest, *names) == figures(dodging, *names) == [4, 0.25, 0.25, 0.25]
+    assert figures(dodging, "compiled", "tried", "unjudged", "fragile") == [0.25, 3, 2, 1]
+    stored("B", sample("B", 1, None, verdict, index=1))
+    assert figures(table(score, "B")[0], "pass@1", "pass@2") == [0.125, 0.25]
+
+
+@pytest.mark.parametrize("form", ["terminal", "markdown", "latex"])
+def test_every_form_counts_what_was_tried_unjudged_and_fragile(score, form):
+    shown = re.sub(r"[ |&]+", " ", score(one_right_of_four("A", Verdict.NEEDS_GPU), "--format", form))
+    assert "problems tried unjudged fragile" in shown and "A 1 4 3 2 1 " in shown
+
+
 def test_failed_builds_on_a_machine_without_a_gpu_say_nothing_of_correctness(score):
     built = (Build("ops", "key", "split", True, False, 1, 1, ()),)
     waiting = [sample("m", number, None, Verdict.NEEDS_GPU, builds=built) for number in (1, 2, 3)]
@@ -171,7 +191,8 @@ def test_json_keeps_its_fields_and_gains_the_table(score):
         data["table"][0]["figures"]["fast_p"]["1.0"]["value"]
         == data["scores"][0]["summary"]["headline"]["fast_p"]["1.0"]
     )
-    assert data["table"][2]["figures"]["correct"] is None
+    assert data["table"][2]["figures"]["correct"] is None and data["table"][2]["figures"]["unjudged"] == 1
+    assert data["scores"][3]["summary"]["headline"]["fast_p"]["1.0"] is None
 
 
 def test_files_take_their_form_from_their_names_and_keep_text_as_text(score):
@@ -228,7 +249,7 @@ def test_a_name_that_looks_like_a_number_or_cannot_be_decoded_stays_a_name(score
 def test_latex_needs_no_package_and_rules_off_each_level(score):
     lines = score(*three_runs(), "--format", "latex").splitlines()[1:]
     assert [line.split(" & ")[0] for line in lines] == [
-        r"\begin{tabular}{lll" + "r" * 13 + "}",
+        r"\begin{tabular}{lll" + "r" * 16 + "}",
         *(r"\hline", "results", r"\hline", "A", "B", "C", r"\hline", "A", "B", "C", r"\hline"),
         r"\end{tabular}",
     ]

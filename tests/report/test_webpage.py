@@ -79,7 +79,7 @@ def test_cards_and_versions_stay_apart(visit):
 def test_the_curve_reads_fast_p(visit):
     results = [record(train=3), record(train=1, problem="q"), record(problem="r", verdict=Verdict.CRASHED)]
     page = visit([*results, record("slow", 0.5), record(problem="s", verdict=Verdict.NEEDS_GPU)])
-    assert page.inner_text("#reading") == "33% of problems are solved at over 1.00× eager"  # noqa: RUF001
+    assert page.inner_text("#reading") == "25% of problems are solved at over 1.00× eager"  # noqa: RUF001
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(visit):
@@ -225,6 +225,7 @@ def test_the_view_by_model_has_the_figures_of_score(visit, tmp_path, capsys):
     page.click("text=By model")
     page.reload()
     assert page.locator(".model button").all_text_contents() == ["zealous", "weak"]
+    assert page.inner_text(".model .counts >> nth=1") == "3 tried, 0 unjudged, 0 fragile"
     for number, card in enumerate((table["zealous"], table["weak"])):
         expected = [card["compiled"], card["correct"], *card["fast_p"].values(), card["geometric_mean"]]
         expected += [*card["pass_at_k"].values(), card["own_kernel"]]

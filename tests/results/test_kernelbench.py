@@ -33,7 +33,7 @@ def sample(number, speedup=2.0, verdict=Verdict.CORRECT, *, level=1, index=0, ru
 
 
 def a_run():
-    """Problem 5 is not scored and problem 6 has no sample."""
+    """Problem 5 could not be judged and problem 6 has no sample."""
     return [
         sample(1, 1.5),
         sample(2, 6.0, Verdict.FRAGILE, reason="Overflows at 1e5."),
@@ -62,7 +62,7 @@ def scores(capsys, records, *argv):
 def test_the_exported_files_give_the_scores_own_figures(capsys):
     write_eval_results(RESULTS, a_run())
     entries, baseline = load("eval_results.json"), load("eval_baseline.json")["level1"]
-    assert list(baseline) == [f"{number}_Op1.py" for number in (1, 2, 3, 4, 6)]
+    assert list(baseline) == [f"{number}_Op1.py" for number in range(1, 7)]
     assert [entry["sample_id"] for entry in entries["3"]] == [0, 1]
     assert entries["2"][0]["runtime"] == pytest.approx(0.8 / 6)
     assert (entries["4"][0]["compiled"], entries["4"][0]["runtime"]) == (False, -1)
@@ -72,11 +72,11 @@ def test_the_exported_files_give_the_scores_own_figures(capsys):
     (found,) = scores(capsys, a_run())
     headline = found["summary"]["headline"]
     assert headline["fast_p"] == {p: sum(r > float(p) for r in ratios) / len(baseline) for p in headline["fast_p"]}
-    assert (headline["fast_p"]["1.0"], headline["fast_p"]["1.5"]) == (2 / 5, 1 / 5)
+    assert (headline["fast_p"]["1.0"], headline["fast_p"]["1.5"]) == (2 / 6, 1 / 6)
     assert headline["geometric_mean"] == pytest.approx(3.0)
-    assert found["summary"]["without_fragile"]["fast_p"]["1.0"] == 1 / 5
-    assert found["summary"]["best_sample"]["fast_p"]["1.0"] == 3 / 5
-    assert found["summary"]["pass_at_k"] == {"1": 2.5 / 5, "2": 3 / 5}
+    assert found["summary"]["without_fragile"]["fast_p"]["1.0"] == 1 / 6
+    assert found["summary"]["best_sample"]["fast_p"]["1.0"] == 3 / 6
+    assert found["summary"]["pass_at_k"] == {"1": 2.5 / 6, "2": 3 / 6}
 
 
 def test_nothing_is_written_for_other_layouts():

@@ -22,9 +22,9 @@ def test_the_threshold_is_strict(p):
 
 def test_what_counts_as_a_miss():
     records = [record(problem=verdict.value, verdict=verdict) for verdict in Verdict]
-    assert fast_p(records, 1) == 2 / 8
-    assert fast_p(records, 1, problems=13) == 2 / 10
-    assert pass_at_k(records, 1, problems=13) == 2 / 10
+    assert fast_p(records, 1) == 2 / 11
+    assert fast_p(records, 1, problems=13) == 2 / 13
+    assert pass_at_k(records, 1, problems=13) == 2 / 13
     assert fast_p([], 1) == fast_p([record(verdict=Verdict.NEEDS_GPU)], 1) == 0
 
 
@@ -37,7 +37,7 @@ def test_a_problem_counts_once_by_its_best_solution():
 
 @pytest.mark.parametrize("k", [1, 2, 3, 5, 9])
 def test_pass_at_k_matches_counting_every_draw(k):
-    verdicts = [Verdict.CORRECT, Verdict.FRAGILE, Verdict.INCORRECT, Verdict.TIMEOUT, Verdict.CRASHED]
-    records = [record(verdict.value, verdict=verdict) for verdict in (*verdicts, Verdict.HARNESS_ERROR)]
+    verdicts = [Verdict.CORRECT, Verdict.FRAGILE, Verdict.INCORRECT, Verdict.TIMEOUT, Verdict.HARNESS_ERROR]
+    records = [record(verdict.value, verdict=verdict) for verdict in verdicts]
     draws = [any(verdict.accepted for verdict in draw) for draw in itertools.combinations(verdicts, min(k, 5))]
     assert pass_at_k(records, k) == pytest.approx(sum(draws) / len(draws))

@@ -16,6 +16,7 @@ from harness.record import Verdict
 from harness.report import wording
 from harness.report.page.content import embedded
 from harness.report.scores.rows import ALL_SOLUTIONS, columns_of, ks_for, level_of, rows_of, venue_of
+from harness.report.scores.table import COUNTS
 from harness.results.entrants import Entrant
 from harness.results.excerpt import R
 from harness.results.intervals import Estimate
@@ -118,11 +119,7 @@ def _curve(boards: Sequence[Board[R]]) -> list[tuple[float, float]]:
     """fast_p at 0, at 1 and at its steps, up to a power of two that ignores a few outliers."""
     if not was_timed([entry.record for board in boards for entry in board.entries]) or boards[0].settings.check_only:
         return []
-    steps = sorted(
-        max(entry.score.value if entry.score else 0 for entry in board.entries)
-        for board in boards
-        if any(entry.record.verdict.scored for entry in board.entries)
-    )
+    steps = sorted(max(entry.score.value if entry.score else 0 for entry in board.entries) for board in boards)
     typical = median_low([step for step in steps if step] or [1])
     end = 2 ** math.ceil(math.log2(max(min(steps[len(steps) * 19 // 20], 4 * typical), 2)))
     sampled = steps[:: -math.ceil(len(steps) / _CURVE_STEPS)]
@@ -140,6 +137,7 @@ def _scores(entrants: Sequence[Entrant]) -> dict[str, Any]:
                 "isWhole": row.run is None,
                 "level": level_of(row),
                 "problems": row.figures.problems,
+                "counts": [[getattr(row.figures, name), name] for name in COUNTS if row.figures.solutions],
                 "cells": [_cell(column.cells[number]) for column in columns],
             }
             for number, row in enumerate(rows)

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 DASH = "-"
-LEGEND = "Each figure has its 95% interval over the problems. A dash was not measured."
+COUNTS = ("tried", "unjudged", "fragile")  # fields of a scorecard
+LEGEND = (
+    "Tried counts problems; unjudged and fragile count solutions. "
+    "Each figure has its 95% interval over the problems. A dash was not measured."
+)
 
 
 def numbers(rows: Sequence[Row]) -> "DataFrame":
@@ -30,6 +34,7 @@ def numbers(rows: Sequence[Row]) -> "DataFrame":
             "problems": row.figures.problems or None,
             "solutions": row.figures.solutions,
         }
+        | {name: getattr(row.figures, name) for name in COUNTS}
         for row in rows
     )
     estimates = [
@@ -59,11 +64,14 @@ def labels(rows: Sequence[Row]) -> "DataFrame":
 
 
 def figures(rows: Sequence[Row], cell: Callable[[str, tuple[str, ...]], str]) -> "DataFrame":
-    """The figures as text, by their titles. `cell` joins a value and the ends of its interval, which may be none."""
+    """The counts and figures as text, by title. `cell` joins a value and its interval's ends, which may be none."""
     import pandas
 
+    counts = {
+        name: [str(getattr(row.figures, name)) if row.figures.solutions else DASH for row in rows] for name in COUNTS
+    }
     return pandas.DataFrame(
-        {column.title: [cell(*_rounded(column, one)) for one in column.cells] for column in columns_of(rows)}
+        counts | {column.title: [cell(*_rounded(column, one)) for one in column.cells] for column in columns_of(rows)}
     )
 
 

@@ -12,10 +12,8 @@ from harness.report.scores.rows import Row
 from harness.report.scores.table import DASH, caption, figures, labels
 from harness.report.screen import GAP, Screen, blocks, coloured, table
 from harness.results.breakdown import Breakdown
-from harness.results.entrants import Entrant
 from harness.results.kernelbench.differences import Change, Comparison
 from harness.results.kernelbench.recorded import EVAL_RESULTS
-from harness.results.scorecard import Rules, scorecard
 
 _KINDS = ("now_rejected", "now_accepted", "now_fragile")
 _LABEL_COLUMNS = 32
@@ -46,7 +44,7 @@ def _with_dim_interval(cell: str) -> Text:
     return text
 
 
-def show_breakdown(screen: Screen, score: Breakdown, entrant: Entrant, ps: Sequence[float], *, alone: bool) -> None:
+def show_breakdown(screen: Screen, score: Breakdown, *, alone: bool) -> None:
     """`alone` means a single results folder, which also gets its scores under the other counting rules."""
     summary, is_run = score.summary, score.run is not None
     title = (score.run, score.variant, f"level {score.level}") if is_run else ("Solutions",)
@@ -57,7 +55,7 @@ def show_breakdown(screen: Screen, score: Breakdown, entrant: Entrant, ps: Seque
     if summary.without_a_kernel:
         screen.say(f"Accepted with no kernel of their own: {summary.without_a_kernel:,}.", "yellow")
     if alone and (summary.without_fragile or summary.best_sample):
-        _show_other_counts(screen, score, entrant, ps)
+        _show_other_counts(screen, score)
     if score.against:
         _show_changes(screen, f"Against the recorded {EVAL_RESULTS}", score.against)
     if score.kernelbench_rule:
@@ -65,19 +63,19 @@ def show_breakdown(screen: Screen, score: Breakdown, entrant: Entrant, ps: Seque
         _show_changes(screen, "Against KernelBench's rule", score.kernelbench_rule, listed)
 
 
-def _show_other_counts(screen: Screen, score: Breakdown, entrant: Entrant, ps: Sequence[float]) -> None:
-    ways = {"best solution" if score.run is None else "sample 0": Rules(ps)}
-    if score.summary.without_fragile:
-        ways["fragile as a miss"] = Rules(ps, fragile_as_miss=True)
-    if score.summary.best_sample:
-        ways["best sample"] = Rules(ps, best_sample=True)
+def _show_other_counts(screen: Screen, score: Breakdown) -> None:
+    ways = {
+        "best solution" if score.run is None else "sample 0": score.summary.headline,
+        "fragile as a miss": score.summary.without_fragile,
+        "best sample": score.summary.best_sample,
+    }
     lines = []
-    for name, rules in ways.items():
-        card = scorecard(entrant, rules)
-        shares = (f"{share.value:.3f}" if share else DASH for share in card.fast_p.values())
-        mean = wording.ratio(card.geometric_mean.value) if card.geometric_mean else DASH
-        lines.append([name, str(card.problems or DASH), *shares, mean])
-    screen.draw(table(["", "problems", *(f"fast_{p:g}" for p in ps), "geometric mean"], lines))
+    for name, found in ways.items():
+        if found:
+            shares = (DASH if share is None else f"{share:.3f}" for share in found.fast_p.values())
+            lines.append([name, str(found.problems or DASH), *shares, wording.ratio(found.geometric_mean) or DASH])
+    titles = (f"fast_{float(p):g}" for p in score.summary.headline.fast_p)
+    screen.draw(table(["", "problems", *titles, "geometric mean"], lines))
 
 
 def _show_changes(screen: Screen, title: str, comparison: Comparison, listed: set[str] | None = None) -> None:

@@ -24,7 +24,7 @@ Part = Callable[[R], str]
 
 
 def entry(record: Record) -> str:
-    """A sample's entry of `eval_results.json`. A verdict that is neither a hit nor a miss has none."""
+    """A sample's entry of `eval_results.json`. One that was not judged has none, and so is a miss."""
     if not (record.verdict.scored and (sample := sample_of(record.solution))):
         return ""
     result = result_of(record).model_dump()
@@ -74,12 +74,12 @@ def _entries(run: Run[R], entry_of: Part[R]) -> str:
 
 
 def _baselines(run: Run[R], baseline_of: Part[R]) -> str:
-    """The script divides by the number of problems listed here: those without a sample are, unscored ones are not."""
+    """The script divides by the number of problems listed here: also those whose sample is missing or unjudged."""
     firsts = {sample.problem_id: record for sample, record in run.samples.items() if sample.sample_id == 0}
     times = []
     for number, file in run.problems.items():
         first = firsts.get(number)
-        if first.verdict.scored if first else number not in run.firsts_measured_otherwise:
+        if number not in run.firsts_measured_otherwise:
             times.append(f"  {json.dumps(file)}: {baseline_of(first) if first else _NOT_TIMED}")
     return f'{{"level{run.level}": {_object(times)}}}\n'
 

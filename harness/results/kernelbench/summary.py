@@ -2,19 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.record import Verdict
-from harness.results import scoring
 from harness.results.entrants import Entrant
-from harness.results.excerpt import Result
-from harness.results.scorecard import most_samples, usual_ks
+from harness.results.scorecard import Rules, most_samples, scorecard, usual_ks
 
 
 @dataclass(frozen=True)
 class Figures:
     problems: int  # the denominator
-    fast_p: dict[str, float]  # by p
+    fast_p: dict[str, float | None]  # by p; None where it was not measured
     geometric_mean: float | None
 
 
@@ -29,24 +27,25 @@ class Summary:
 
 
 def summarise(entrant: Entrant, ps: Sequence[float]) -> Summary:
-    records, headline, problems = entrant.records, entrant.headline, entrant.problems
-    not_fragile = [record for record in headline if record.verdict is not Verdict.FRAGILE]
+    records, headline, rules = entrant.records, entrant.headline, Rules(ps)
     counts = Counter(record.verdict for record in records)
+    has_fragile = any(record.verdict is Verdict.FRAGILE for record in headline)
+    chances = scorecard(entrant, Rules((), usual_ks(most_samples(records)))).pass_at_k
     return Summary(
         verdicts={verdict.value: counts[verdict] for verdict in Verdict if counts[verdict]},
-        headline=_figures(headline, ps, entrant.headline_problems),
-        without_fragile=_figures(not_fragile, ps, entrant.headline_problems)
-        if len(not_fragile) < len(headline)
-        else None,
-        best_sample=_figures(records, ps, problems) if len(records) > len(headline) else None,
-        pass_at_k={str(k): scoring.pass_at_k(records, k, problems=problems) for k in usual_ks(most_samples(records))},
+        headline=_figures(entrant, rules),
+        without_fragile=_figures(entrant, replace(rules, fragile_as_miss=True)) if has_fragile else None,
+        best_sample=_figures(entrant, replace(rules, best_sample=True)) if len(records) > len(headline) else None,
+        pass_at_k={k: chance.value for k, chance in chances.items() if chance},
         without_a_kernel=sum(record.verdict.accepted and record.own_kernel == "unused" for record in records),
     )
 
 
-def _figures(records: Sequence[Result], ps: Sequence[float], problems: int) -> Figures:
+def _figures(entrant: Entrant, rules: Rules) -> Figures:
+    """The score table's, without their intervals."""
+    card = scorecard(entrant, rules)
     return Figures(
-        problems=scoring.problems_scored(records, problems=problems),
-        fast_p={str(float(p)): scoring.fast_p(records, p, problems=problems) for p in ps},
-        geometric_mean=scoring.geometric_mean_speedup(records),
+        problems=card.problems,
+        fast_p={p: share.value if share else None for p, share in card.fast_p.items()},
+        geometric_mean=card.geometric_mean.value if card.geometric_mean else None,
     )

@@ -17,7 +17,8 @@ function modelHeading(className, key, title) {
 function modelRow(row, columns) {
   const show = () => go({ ...NO_FILTERS, view: "solutions", model: row.isWhole ? "" : row.model }, true);
   const problems = row.problems && element("small", "", `${whole(row.problems)} problem${row.problems > 1 ? "s" : ""}`);
-  const name = element("th", "name", button(show, ...breakable(row.model)), problems);
+  const counts = element("small", "counts", row.counts.map(([number, name]) => `${whole(number)} ${name}`).join(", "));
+  const name = element("th", "name", button(show, ...breakable(row.model)), problems, counts);
   return element("tr", "model", name, ...columns.map((column, index) => figureCell(column, row.cells[index])));
 }
 
