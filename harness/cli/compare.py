@@ -79,7 +79,7 @@ def _read(folder: Path) -> tuple[Record, ...]:
 
 
 def _of_files(args: argparse.Namespace) -> Change:
-    from harness.cli.judging import judge_all
+    from harness.cli.judging import judge_unpublished
     from harness.schedule.jittered_sizes import require_sizes
 
     options.require_results_folder(args)
@@ -92,6 +92,5 @@ def _of_files(args: argparse.Namespace) -> Change:
         raise UsageError(f"Both are named {after.solution.name}, so they would share a row. Copy one to another name.")
     with options.evaluator_from(args, options.settings_from(args)) as evaluator:
         require_sizes(evaluator, [before, after])
-        records = judge_all([before, after], evaluator, Store(args.results), force=args.force)
-    by_name = {record.solution: record for record in records}
-    return change(by_name[before.solution.name], by_name[after.solution.name], args.margin / 100)
+        old, new = judge_unpublished([before, after], evaluator, args.results, force=args.force)
+    return change(old, new, args.margin / 100)

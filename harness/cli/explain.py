@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 from harness.cli import options, parsing
 from harness.cli.single import job_at, run_command
 from harness.errors import HarnessError, UsageError
-from harness.job import Job, digest
+from harness.job import Job
 from harness.record import Record, Verdict, launches, mismatch
 from harness.report.explain import counters, error_map, speed
 from harness.results.resume import is_reusable, is_up_to_date
 from harness.results.shrinking import Shrunk
-from harness.results.store import Store
+from harness.results.store import Store, unpublished
 from harness.results.sweep import folder_of
 from harness.settings import Settings
-from harness.system.paths import cache_dir, shown, write_atomically
+from harness.system.paths import shown, write_atomically
 
 if TYPE_CHECKING:
     from harness.schedule.evaluator import Evaluator
@@ -72,7 +71,11 @@ def _find_stored(
 
     if args.force:
         return None
-    folders = [args.results, _spare(args).folder, *[folder_of(args.results, job.problem.name)] * args.only_sizes]
+    folders = [
+        args.results,
+        unpublished(args.results).folder,
+        *[folder_of(args.results, job.problem.name)] * args.only_sizes,
+    ]
     found = []
     for store in map(Store, folders):
         contents = store.read(job.row)
@@ -92,26 +95,11 @@ def _find_stored(
 
 
 def _judge(args: argparse.Namespace, job: Job, evaluator: "Evaluator") -> tuple[Record, Store]:
-    from harness.report import terminal
-    from harness.report.publish import publish_store
+    from harness.cli.judging import judge_unpublished
     from harness.schedule.jittered_sizes import require_sizes
 
     require_sizes(evaluator, [job])
-    with terminal.progress(1) as progress:
-        ((_, record),) = evaluator.run([job], progress.stage)
-        progress.finished(job, record)
-    try:
-        (store := Store(args.results)).add(record)
-        publish_store(store)
-    except (HarnessError, OSError):
-        (store := _spare(args)).add(record)
-        parsing.warn(f"{args.results} cannot be written, so this result is kept in {store.folder}.")
-    return record, store
-
-
-def _spare(args: argparse.Namespace) -> Store:
-    """Takes what a read-only results folder cannot."""
-    return Store(cache_dir() / "explained" / digest(os.path.realpath(args.results)))
+    return judge_unpublished([job], evaluator, args.results, force=True)[0], unpublished(args.results)
 
 
 def _write_trace(args: argparse.Namespace, record: Record, store: Store) -> str | None:
@@ -126,7 +114,7 @@ def _write_trace(args: argparse.Namespace, record: Record, store: Store) -> str 
     except HarnessError:
         if args.trace:
             raise
-        write_atomically(path := _spare(args).log_path(record).with_suffix(".trace"), text)
+        write_atomically(path := unpublished(args.results).log_path(record).with_suffix(".trace"), text)
     return shown(path)
 
 

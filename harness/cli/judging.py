@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from harness.job import Job
 from harness.record import Record
@@ -12,14 +13,16 @@ from harness.results.excerpt import Result
 from harness.results.index import FEWEST_TO_INDEX
 from harness.results.kernelbench.runs import run_name
 from harness.results.resume import is_reusable
-from harness.results.store import Store, newest, whole
+from harness.results.store import Store, newest, unpublished, whole
 from harness.schedule.evaluator import Evaluator
 from harness.sources.naming import sample_of
 
 
-def judge_all(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool) -> list[Record]:
-    """A whole record for each job, in order."""
-    return list(map(whole, judge_and_publish(jobs, evaluator, store, force=force)))
+def judge_unpublished(jobs: Sequence[Job], evaluator: Evaluator, results: Path, *, force: bool) -> list[Record]:
+    """A record for each job, in order. It may be a stored one of the results folder, which is left as it is."""
+    stores = () if force else (Store(results), unpublished(results))
+    stored = [record for store in stores for record in stored_for(jobs, store)]
+    return list(map(whole, judge_stale(jobs, evaluator, unpublished(results), stored)))
 
 
 def judge_and_publish(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool) -> list[Result]:

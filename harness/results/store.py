@@ -18,7 +18,7 @@ from harness.plain import from_plain, to_plain
 from harness.record import FORMAT, Record
 from harness.results.excerpt import Excerpt, R, Result
 from harness.settings import Settings
-from harness.system.paths import file_state, shown, slug, write_atomically
+from harness.system.paths import cache_dir, file_state, shown, slug, write_atomically
 
 _UNREADABLE = (OSError, ValueError, RecursionError, UsageError)
 
@@ -107,6 +107,11 @@ class Store:
 
     def _folder_of(self, problem: str, solution: str) -> Path:
         return self.folder / "records" / _folder_name(problem) / _folder_name(solution)
+
+
+def unpublished(results: Path) -> Store:
+    """For what `explain` and `compare` judge. It is in the cache, so that they never change a published figure."""
+    return Store(cache_dir() / "unpublished" / digest(os.path.realpath(results)))
 
 
 def _folder_name(name: str) -> str:

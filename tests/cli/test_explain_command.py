@@ -11,7 +11,7 @@ import pytest
 
 from harness.cli.main import main
 from harness.record import Failure, Launch, Profile, Verdict
-from harness.results.store import Store
+from harness.results.store import Store, unpublished
 from harness.settings import Settings
 from harness.sources.discover import find_jobs
 from harness.sources.paired import problem_hash
@@ -59,10 +59,10 @@ def test_a_failure_that_takes_two_shapes_keeps_both(call):
 def test_a_failure_that_no_replay_shows_is_shrunk_by_whole_runs(call):
     FILE.write_text(solution("return x * (2 if x.shape[1] < 2 else 3)"))
     real = call("explain", FILE)["result"]["failures"][0]
-    (stored,) = Store(Path("results")).read().records
+    (stored,) = unpublished(Path("results")).read().records
     passing = (Trial("timed call 1", "eval", Shape("minimum", 0), 1),)
     failures = (replace(stored.failures[0], calls=passing),)
-    Store(Path("results")).add(replace(stored, failures=failures))
+    unpublished(Path("results")).add(replace(stored, failures=failures))
     shrunk = call("explain", FILE, "--shrink")["shrunk"]
     assert (real["sizes"], shrunk["sizes"]) == ([3, 16], [1, 2])
 
@@ -103,6 +103,20 @@ def test_a_setting_counts_even_where_it_is_the_default(call):
     assert call("explain", FILE, "--mode", "both", "--check-only")["result"]["settings"]["mode"] == "both"
 
 
+def test_explain_and_compare_never_change_a_published_figure(call):
+    def published():
+        return {path: path.read_bytes() for path in Path("results").rglob("*") if path.is_file()}
+
+    FILE.write_text(solution("return x * (2 + self.training)"))
+    (other := FILE.with_name("b.py")).write_text(solution("return x * 2"))
+    assert call(FILE, "--check-only")["results"][0]["verdict"] == "incorrect"
+    before, flags = published(), ("--mode", "eval", "--only-sizes")
+    explained = call("explain", FILE, *flags)["result"]
+    (change,) = call("compare", FILE, other, *flags, "--margin", 1e6)["changes"]
+    assert explained["verdict"] == change["after"]["verdict"] == "correct" and published() == before
+    assert change["before"]["created"] == explained["created"]  # it was not judged again
+
+
 @contextmanager
 def read_only(folder):
     """Root too must heed the permissions, so this thread lays down its capabilities meanwhile."""
@@ -129,7 +143,7 @@ def test_a_read_only_results_folder_is_explained_and_left_as_it_is(call, capsys)
         FILE.write_text(solution("raise KeyError('edited')"))
         assert main(["explain", str(FILE)]) == 0
         out, err = capsys.readouterr()
-        assert "Cannot write results/asked.json" in err and "results cannot be written" in err
+        assert "Cannot write results/asked.json" in err
         assert "edited" in Path(out.split("All of it: ")[1].splitlines()[0]).read_text()
         assert main(["explain", str(FILE)]) == 0 and not capsys.readouterr().err  # it is not judged again
     assert sorted(Path("results").rglob("*")) == before

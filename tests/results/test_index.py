@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import Settings, Verdict
-from harness.cli.judging import judge_all, judge_and_publish
+from harness.cli.judging import judge_and_publish
 from harness.record import Dependency, Record
 from harness.report import as_json, parts, terminal
 from harness.report.publish import publish_store
@@ -148,9 +148,11 @@ def test_a_rerun_resumes_from_excerpts_and_shows_whole_records(tmp_path, reads, 
 
     evaluator = SimpleNamespace(run=run, settings=Settings(), card=SimpleNamespace(name="Card A"), versions={})
 
-    def rerun(judge=judge_and_publish, *targets):
+    def rerun(*targets):
         judged.clear(), reads.clear(), capsys.readouterr()
-        return judge(find_jobs(Path("problems"), Path("solutions"), targets), evaluator, results, force=False)
+        return judge_and_publish(
+            find_jobs(Path("problems"), Path("solutions"), targets), evaluator, results, force=False
+        )
 
     first = rerun()
     Path("solutions/p/_unused.py").touch()
@@ -159,10 +161,10 @@ def test_a_rerun_resumes_from_excerpts_and_shows_whole_records(tmp_path, reads, 
     assert list(map(json.loads, parts.summaries(again, results))) == list(map(as_json.record_summary, first))
     terminal.show(again, results)
     assert "400 us" in (shown := capsys.readouterr().out) and "A note." in shown
-    assert rerun(judge_all) == first
+    assert list(map(whole, rerun())) == first
 
     Path("solutions/p/c.py").write_text("# changed")
-    rerun(judge_all, Path("solutions/p/c.py"))
+    rerun(Path("solutions/p/c.py"))
     assert judged == ["c"] and set(reads) == {"c"}
     results.add(replace(first[0], settings=Settings(check_only=True), created="2027"))
     rerun()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from harness import Evaluator, Settings
-from harness.cli.judging import judge_all
+from harness.cli.judging import judge_and_publish
 from harness.record import Dependency
 from harness.results.resume import is_up_to_date
 from harness.results.store import Store
@@ -27,7 +27,7 @@ def on_path(tmp_path_factory):
 
 def run(folder, evaluator):
     jobs = find_jobs(folder / "problems", folder / "solutions")
-    return {r.solution: r for r in judge_all(jobs, evaluator, Store(folder / "results"), force=False)}
+    return {r.solution: r for r in judge_and_publish(jobs, evaluator, Store(folder / "results"), force=False)}
 
 
 HEADER = """
