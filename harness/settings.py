@@ -86,6 +86,9 @@ class Settings:
             rank=self.rank,
             check_only=self.check_only,
             triton_interpret=self.triton_interpret,
+            require_kernel=self.require_kernel,
+            backward=self.backward,
+            sanitize=self.sanitize,
         )
 
     def for_reference(self) -> "Settings":

@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 from harness.record import Record, Speedup, Timing, Verdict
 from harness.report.parts import MAKERS
 from harness.report.publish import write_reports
-from harness.results.store import Contents, by_age
+from harness.results.keys import by_age
+from harness.results.store import Contents
 
 HOSTILE = '=cmd|"</script><img src=x onerror=alert(1)>[bold red]*[a](//b)\x1b[2J\n# \u202e'
 _ticks = itertools.count()

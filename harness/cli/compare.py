@@ -9,6 +9,7 @@ from harness.cli.single import job_at
 from harness.errors import UsageError
 from harness.record import Record
 from harness.results.change import Change, change, changes
+from harness.results.keys import key_of_job
 from harness.results.store import Store
 
 _DESCRIPTION = """Say whether AFTER is faster than BEFORE, slower, or too close to call.
@@ -75,7 +76,7 @@ def _read(folder: Path) -> tuple[Record, ...]:
         Screen(stderr=True).say(message)
     if not contents.records:
         raise UsageError(f"{folder} holds no results. Give a folder that a run wrote, with records/ inside it.")
-    return contents.records
+    return contents.current
 
 
 def _of_files(args: argparse.Namespace) -> Change:
@@ -88,7 +89,7 @@ def _of_files(args: argparse.Namespace) -> Change:
         raise UsageError(
             f"They solve {before.problem.name} and {after.problem.name}. Give two solutions of one problem."
         )
-    if before.solution.name == after.solution.name:
+    if key_of_job(before) == key_of_job(after):
         raise UsageError(f"Both are named {after.solution.name}, so they would share a row. Copy one to another name.")
     with options.evaluator_from(args, options.settings_from(args)) as evaluator:
         require_sizes(evaluator, [before, after])

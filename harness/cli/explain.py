@@ -81,7 +81,7 @@ def _find_stored(
         contents = store.read(job.row)
         for message in contents.unreadable:
             Screen(stderr=True).say(message)
-        found += [(record, store) for record in (*contents.under_other_settings, *contents.records)]
+        found += [(record, store) for record in contents.current]
     has_settings = not parsing.given(args).isdisjoint(options.setting_flags())
     for record, store in sorted(found, key=lambda pair: pair[0].created, reverse=True):
         if args.shrink and record.failures and record.failures[0].mode and not record.failures[0].calls:

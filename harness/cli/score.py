@@ -24,7 +24,7 @@ from harness.results.kernelbench.recorded import EVAL_RESULTS, read_eval_results
 from harness.results.kernelbench.runs import Run, runs_in
 from harness.results.ranking import score
 from harness.results.scorecard import THRESHOLDS, Rules
-from harness.results.store import Store
+from harness.results.store import Store, is_partial
 from harness.settings import RANKS
 from harness.sources.discover import find_problems
 from harness.system.paths import write_atomically
@@ -125,10 +125,10 @@ def _entrants(args: argparse.Namespace, folders: Mapping[str, Path]) -> dict[str
             status.say(message, "yellow")
         if not contents.records:
             raise UsageError(f"{folder} holds no results to score. Give the --results folder of an earlier run.")
-        if left_out := len(contents.records) - len(contents.full_results):
+        records = contents.to_score
+        if left_out := sum(map(is_partial, records)):
             results = wording.count(left_out, "result")
             status.say(f"Left out {results} from --check-only or --only-sizes in {folder}.", "yellow")
-        records = contents.to_score
         if args.rank:
             ranked = {one: replace(one, rank=args.rank) for one in {record.settings for record in records}}
             records = tuple(replace(record, settings=ranked[record.settings]) for record in records)

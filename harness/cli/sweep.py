@@ -160,7 +160,7 @@ def _read(args: argparse.Namespace, row: tuple[str, str]) -> list[Record]:
     contents = Store(folder_of(args.results, row[0])).read(row)
     for message in contents.unreadable:
         Screen(stderr=True).say(message)
-    return sorted((*contents.under_other_settings, *contents.records), key=lambda record: record.created)
+    return list(contents.current)
 
 
 def _report(args: argparse.Namespace, sweeps: Sequence[Sweep]) -> None:

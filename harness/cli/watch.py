@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.cli import options
-from harness.cli.judging import judge_stale, stored_for
+from harness.cli.judging import judge_stale, run_names, stored_for
 from harness.errors import UsageError
 from harness.job import Job
 from harness.report import changes, wording
@@ -19,6 +19,7 @@ from harness.report.publisher import Publisher
 from harness.report.screen import Screen
 from harness.results.change import change
 from harness.results.excerpt import Excerpt, Result
+from harness.results.keys import SolutionKey, key_of
 from harness.results.store import Store, whole
 from harness.schedule.evaluator import Evaluator
 from harness.sources.watching import Row, WatchedJobs
@@ -31,14 +32,15 @@ _MOST_UNCHANGED = 200  # that are shown one by one at the start
 def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
     """Runs until Ctrl-C. Speed is compared with the last result that had one, across any failures in between."""
     screen, status = Screen(), Screen(stderr=True)
-    last_timed: dict[Row, Result] = {}
+    last_timed: dict[SolutionKey, Result] = {}
     said: set[str] = set()
-    force, is_quick = args.force, True
+    force, is_quick, names = args.force, True, run_names(store)
     with closing(Publisher(store)) as publisher:
         try:
-            for jobs in saves(lambda: options.jobs_from(args, args.targets), status.say, partial(_jobs_at, args)):
+            for saved in saves(lambda: options.jobs_from(args, args.targets), status.say, partial(_jobs_at, args)):
+                jobs = names.applied(saved)
                 stored = stored_for(jobs, store)
-                last = {record.row: record for record in stored if record.card == evaluator.card.name}
+                last = {key_of(record): record for record in stored if record.card == evaluator.card.name}
                 records = judge_stale(jobs, evaluator, store, [] if force else stored)
                 if is_quick:
                     is_quick = _publish_now(store, said) < _QUICK_S
@@ -49,9 +51,9 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
                     screen.say(f"{wording.count(unchanged, 'stored result')} are up to date.")
                     records = [record for record in records if not isinstance(record, Excerpt)]
                 for record in records:
-                    if (before := last.get(record.row)) and before.speedups:
-                        last_timed[record.row] = before
-                    before = last_timed.get(record.row, before) if record.speedups else before
+                    if (before := last.get(key_of(record))) and before.speedups:
+                        last_timed[key_of(record)] = before
+                    before = last_timed.get(key_of(record), before) if record.speedups else before
                     _report(screen, record, None if before is record else before, store, as_json=args.json)
                 force = False
                 status.say("Watching for changes. Ctrl-C stops.", "dim")

@@ -54,7 +54,7 @@ def show_saved(screen: Screen, record: Record, change: Change | None, store: Sto
     for remark in filter(None, (record.reason, *(f"Caution: {caution.advice}" for caution in record.cautions))):
         screen.say(remark, indent=2)
     if record.log and record.verdict != Verdict.CORRECT:
-        screen.verbatim(f"Log: {store.log_path(record)}", "dim", indent=2)
+        screen.verbatim(f"Log: {store.log_file(record)}", "dim", indent=2)
     if change and change.outcome.conclusive:
         screen.say(Text("Since the last result: ") + sentence(change), indent=2)
 

@@ -56,7 +56,8 @@ def _lines(timed: Sequence[Board[Record]], top: int) -> list[_Line]:
         if len(entries) == 1:
             lines.append((problem, True, entries[0]))
         else:
-            lines += [(problem, True, None), *((entry.record.solution, False, entry) for entry in entries)]
+            records = [entry.record for entry in entries]
+            lines += [(problem, True, None), *((wording.solution_name(e.record, records), False, e) for e in entries)]
     return lines
 
 

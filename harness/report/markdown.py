@@ -56,7 +56,7 @@ def _section(board: Board[R], cells_of: Callable[[R], str]) -> Iterator[str]:
     yield from (f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
-def cells(record: Record) -> str:
+def cells(record: Record, others: Sequence[Record]) -> str:
     """A record's row after its rank, with a tab between the cells."""
     nominal = [shape for shape in figures.nominal(record).values() if shape.mode in RANKED_MODES]
     nominal.sort(key=lambda shape: RANKED_MODES.index(shape.mode))
@@ -72,7 +72,7 @@ def cells(record: Record) -> str:
         _UNDER_THE_FLOOR * figures.is_under_the_floor(record),
     )
     row = (
-        escaped(record.solution),
+        escaped(wording.solution_name(record, others)),
         record.verdict.value,
         *(wording.with_margin(ranked_speedups(record).get(mode)) for mode in figures.MODES),
         wording.with_margin(figures.score_vs_compile(record)),

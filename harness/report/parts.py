@@ -22,8 +22,8 @@ _FEWEST_TO_ANNOUNCE = 1_000
 
 MAKERS: Mapping[str, Callable[[Record, Sequence[Record]], str]] = {
     "csv": spreadsheet.line,
-    "markdown": lambda record, _: markdown.cells(record),
-    "row": lambda record, _: content.row(record),
+    "markdown": markdown.cells,
+    "row": content.row,
     "detail": lambda record, _: content.detail(record),
     "texts": lambda record, _: content.texts(record),
     "eval_entry": lambda record, _: export.entry(record),

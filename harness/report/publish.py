@@ -10,8 +10,9 @@ from harness.results.excerpt import R
 from harness.results.index import Index
 from harness.results.kernelbench.export import write_runs
 from harness.results.kernelbench.runs import runs_in
+from harness.results.keys import key_of, newest
 from harness.results.ranking import boards
-from harness.results.store import Contents, Store, newest
+from harness.results.store import Contents, Store
 from harness.system.paths import write_if_changed
 
 
@@ -28,10 +29,10 @@ def publish_store(store: Store) -> tuple[str, ...]:
 
 def write_reports(folder: Path, contents: Contents[R], part: Callable[[str], Callable[[R], str]]) -> None:
     """`part` gives, for each kind in `parts.MAKERS`, the function from a result to that text."""
-    records, scored = (*contents.under_other_settings, *contents.records), contents.to_score
+    records, scored = contents.current, contents.to_score
     ranked, runs = boards(records), runs_in(scored)
     entrants = [*map(of_run, runs), *of_solutions(scored, by_name=True)]
-    rows = sorted(newest(records), key=lambda record: record.row)
+    rows = sorted(newest(records), key=lambda record: (record.row, key_of(record).run))
     write_if_changed(folder / "results.csv", "".join([spreadsheet.header(), *map(part("csv"), rows)]))
     write_if_changed(folder / "leaderboard.md", markdown.render(ranked, part("markdown")))
     page = assembly.render(ranked, entrants, part("row"), part("detail"), part("texts"))

@@ -10,6 +10,7 @@ from harness.plain import to_plain
 from harness.record import Record, Speedup, Verdict
 from harness.report import figures
 from harness.report.wording import one_line
+from harness.results.keys import key_of
 from harness.results.ranking import RANKED_MODES
 
 Cell = str | int | float | None
@@ -87,6 +88,7 @@ def _row(record: Record) -> dict[str, Cell]:
         "torch_operators": " ".join(record.torch_operators),
         **{k: v for mode in RANKED_MODES for k, v in _interval(f"wall_speedup_{mode}", walls.get(mode)).items()},
         "rank": record.settings.rank,
+        "run": key_of(record).run,
     }
 
 
@@ -94,6 +96,7 @@ def _other_failures(newest: Record, records: Sequence[Record]) -> Iterator[str]:
     """Notes on the worse verdicts that the same text has under other settings."""
     for other in records if newest.verdict.accepted else ():
         is_alike = (other.source, other.problem_hash, other.card) == (newest.source, newest.problem_hash, newest.card)
+        is_alike &= key_of(other) == key_of(newest)
         if is_alike and other.verdict.scored and other.verdict not in (Verdict.CORRECT, newest.verdict):
             then, now = (to_plain(record.settings.for_verdict()) for record in (other, newest))
             differences = ", ".join(f"{name} {value}" for name, value in then.items() if value != now[name])

@@ -111,7 +111,7 @@ def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:
         screen.say(headline(record))
         screen.say(record.reason, indent=2)
         if record.log and record.verdict != Verdict.CORRECT:
-            screen.verbatim(f"Log: {store.log_path(record)}", "dim", indent=2)
+            screen.verbatim(f"Log: {store.log_file(record)}", "dim", indent=2)
         screen.say()
     shared: dict[str, dict[str, None]] = defaultdict(dict)
     warnings: set[str] = set()

@@ -1,9 +1,11 @@
 """Formats numbers and escapes users' text, for every report."""
 
 import re
+from collections.abc import Iterable
 
 from harness.record import Speedup
 from harness.results.excerpt import Result
+from harness.results.keys import key_of
 from harness.results.ranking import Entry
 from harness.settings import Settings
 
@@ -16,6 +18,16 @@ UNDER_THE_FLOOR = (
     "and the card's measured rates. A solution gets under it by skipping work that the reference does, or by beating "
     "those rates a little. Check that the work it skips is not needed."
 )
+_SETTINGS = {  # the other settings that can change a verdict, as a venue names them
+    "require_kernel": "own kernel required",
+    "backward": "gradients checked",
+    "sanitize": "sanitized",
+    "sandbox": "sandbox {}",
+    "stock_build": "stock build",
+    "timeout_s": "timeout {:g} s",
+    "build_timeout_s": "build timeout {:g} s",
+    "memory_gib": "memory {:g} GiB",
+}
 
 
 def printable(text: str) -> str:
@@ -75,6 +87,13 @@ def rank(entry: Entry[Result]) -> str:
     return "" if entry.rank is None else f"{entry.rank}{'=' * entry.tied}"
 
 
+def solution_name(record: Result, others: Iterable[Result]) -> str:
+    """With its run in front, where one of `others` is an equally named sample of another run."""
+    _, run, name = key_of(record)
+    is_ambiguous = any(other.row == record.row and key_of(other).run != run for other in others)
+    return f"{run}/{name}" if is_ambiguous else record.solution
+
+
 def machine(device: str, card: str) -> str:
     """The device's name. A CPU's always starts with `CPU`."""
     name = one_line(card)
@@ -95,5 +114,10 @@ def venue(device: str, card: str, settings: Settings) -> str:
         "Triton interpreted" if settings.triton_interpret else "",
         f"sizes {' x '.join(map(str, settings.sizes))}" if settings.sizes else "",
         "checked at that shape alone" if settings.sizes and settings.only_sizes else "",
+        *(
+            text.format(value)
+            for name, text in _SETTINGS.items()
+            if (value := getattr(settings, name)) != getattr(Settings, name)
+        ),
     )
     return ", ".join(filter(None, parts))

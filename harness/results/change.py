@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from harness.plain import TextEnum
 from harness.record import Record, Speedup, Verdict
+from harness.results.keys import by_age, key_of
 from harness.results.ranking import overall, ranked_speedups, score
 
 
@@ -64,20 +66,29 @@ def change(before: Record, after: Record, margin: float = 0.0) -> Change:
 
 
 def changes(before: Iterable[Record], after: Iterable[Record], margin: float = 0.0) -> list[Change]:
-    """Pairs each solution's newest result in `after` with its result in `before`, on the same card if it has one."""
+    """Pairs each solution's newest result in `after` with its result in `before`, measured alike if it has one.
+
+    Samples are paired by name, so that two runs can be compared, unless a folder holds several runs under those names.
+    """
+    before, after = by_age(before), by_age(after)
+    has_runs = any(len({one.row for one in side}) < len(set(map(key_of, side))) for side in (before, after))
     earlier = defaultdict(list)
     for record in before:
-        earlier[record.row].append(record)
-    later = {record.row: record for record in sorted(after, key=lambda record: record.created)}
+        earlier[key_of(record) if has_runs else record.row].append(record)
+    later = {key_of(record) if has_runs else record.row: record for record in after}
     found = []
     for key in sorted(earlier.keys() | later.keys()):
         new = later.get(key)
-        old = max(earlier[key], key=lambda old: (bool(new and old.card == new.card), old.created), default=None)
+        old = max(reversed(earlier[key]), key=partial(_likeness, new), default=None)
         if old and new:
             found.append(change(old, new, margin))
         else:
             found.append(Change(old, new, Outcome.ADDED if new else Outcome.REMOVED))
     return found
+
+
+def _likeness(new: Record | None, old: Record) -> tuple[bool, ...]:
+    return (old.card == new.card, old.settings.comparison_key() == new.settings.comparison_key()) if new else ()
 
 
 def _why_not_comparable(before: Record, after: Record) -> str:
@@ -86,7 +97,7 @@ def _why_not_comparable(before: Record, after: Record) -> str:
     if before.problem_hash != after.problem_hash:
         return f"they solve different {'versions of the problem' if before.problem == after.problem else 'problems'}"
     if before.settings.comparison_key() != after.settings.comparison_key():
-        return "they ran with different modes, precisions, TF32 settings or sizes"
+        return "they ran with different settings, such as the mode, the precision or the sizes"
     return next((f"one is {record.verdict}" for record in (before, after) if not record.verdict.scored), "")
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.results.excerpt import Result
-from harness.results.kernelbench.runs import Run, measured_alike
+from harness.results.kernelbench.runs import Run
+from harness.results.keys import Conditions, current_versions, measured_alike
 from harness.results.ranking import natural
 from harness.results.store import is_partial
 from harness.sources.naming import sample_of
@@ -16,6 +17,7 @@ class Entrant:
     """Records that were measured alike, and are scored together."""
 
     name: str | None  # None for all the solutions that are not KernelBench samples
+    conditions: Conditions
     records: Sequence[Result]
     problems: int  # those without a record included
     run: Run[Result] | None = None
@@ -40,7 +42,7 @@ class Entrant:
 
 
 def of_run(run: Run[Result]) -> Entrant:
-    return Entrant(run.name, list(run.samples.values()), len(run.problems), run)
+    return Entrant(run.name, run.conditions, list(run.samples.values()), len(run.problems), run)
 
 
 def of_solutions(records: Sequence[Result], *, by_name: bool) -> Iterator[Entrant]:
@@ -49,12 +51,15 @@ def of_solutions(records: Sequence[Result], *, by_name: bool) -> Iterator[Entran
     tried = defaultdict(set)
     for record in others:
         tried[record.solution].add(record.problem)
-    for group in measured_alike(others):
+    versions = current_versions(others)
+    for conditions, alike in measured_alike(others).items():
+        if not (group := [record for record in alike if record.problem_hash == versions[record.problem]]):
+            continue
         problems = {record.problem for record in group}
-        yield Entrant(None, group, len(problems))
+        yield Entrant(None, conditions, group, len(problems))
         for name, own in _models(group).items() if by_name else ():
             measured_otherwise = (problems & tried[name]) - {record.problem for record in own}
-            yield Entrant(name, own, len(problems) - len(measured_otherwise))
+            yield Entrant(name, conditions, own, len(problems) - len(measured_otherwise))
 
 
 def _models(records: Sequence[Result]) -> dict[str, list[Result]]:

@@ -19,7 +19,8 @@ from harness.job import digest
 from harness.record import Record
 from harness.results import excerpt
 from harness.results.excerpt import Excerpt
-from harness.results.store import Contents, Store, by_age, read_folder
+from harness.results.keys import by_age
+from harness.results.store import Contents, Store, read_folder
 from harness.system.paths import cache_dir
 
 T = TypeVar("T")

@@ -10,6 +10,7 @@ from typing import Generic
 
 from harness.record import Speedup, Verdict
 from harness.results.excerpt import R, Result
+from harness.results.keys import Conditions, current_versions, measured_alike
 from harness.settings import Settings
 
 RANKED_MODES = ("train", "eval")
@@ -73,23 +74,17 @@ def natural(name: str) -> tuple[str, str]:
     return _DIGITS.sub(lambda digits: digits[0].zfill(24), name), name
 
 
-@lru_cache(maxsize=1024)
-def comparison_key(settings: Settings) -> Settings:
-    """`Settings.comparison_key`, made once for the thousands of records that share their settings."""
-    return settings.comparison_key()
-
-
 def boards(records: Iterable[R]) -> list[Board[R]]:
     """GPUs before CPUs, then by card and problem, with a problem's older versions after its current one."""
-    groups: dict[tuple[str, str, str, str, Settings], dict[str, R]] = defaultdict(dict)
-    current = {}
-    for record in sorted(records, key=lambda record: record.created):
-        key = (record.problem, record.problem_hash, record.device, record.card, comparison_key(record.settings))
-        groups[key][record.solution] = record
-        current[record.problem] = record.problem_hash
+    records = list(records)
+    current = current_versions(records)
+    groups: dict[tuple[str, str, Conditions], list[R]] = defaultdict(list)
+    for conditions, alike in measured_alike(records).items():
+        for record in alike:
+            groups[record.problem, record.problem_hash, conditions].append(record)
     found = [
-        Board(problem, version, device, card, settings, version != current[problem], _ranked(group.values()))
-        for (problem, version, device, card, settings), group in groups.items()
+        Board(problem, version, *conditions, version != current[problem], _ranked(group))
+        for (problem, version, conditions), group in groups.items()
     ]
     return sorted(found, key=lambda board: (board.device != "cuda", board.card, natural(board.problem), board.outdated))
 

@@ -1,6 +1,5 @@
 """Decides whether a stored result can be reused."""
 
-import os
 from dataclasses import replace
 from functools import lru_cache
 
@@ -35,15 +34,9 @@ def is_reusable(record: Result, job: Job, settings: Settings, card: str, version
         return False
     if not is_up_to_date(record, job):
         return False
-    if _folder_name(record.solution_path) != _folder_name(job.solution.path):
-        return False  # the folder names a KernelBench run
     if (record.card, record.versions) != (card, versions) or settings.seed not in (None, record.seed):
         return False
     return _settings_match(record.settings, settings, record.verdict == Verdict.CORRECT)
-
-
-def _folder_name(path: str) -> str:
-    return os.path.basename(os.path.dirname(os.path.abspath(path)))
 
 
 @lru_cache(maxsize=1024)

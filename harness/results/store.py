@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
@@ -17,8 +17,9 @@ from harness.job import digest
 from harness.plain import from_plain, to_plain
 from harness.record import FORMAT, Record
 from harness.results.excerpt import Excerpt, R, Result
+from harness.results.keys import by_age, key_of, run_name
 from harness.settings import Settings
-from harness.system.paths import cache_dir, file_state, shown, slug, write_atomically
+from harness.system.paths import cache_dir, file_state, holds, shown, slug, write_atomically
 
 _UNREADABLE = (OSError, ValueError, RecursionError, UsageError)
 
@@ -30,22 +31,15 @@ class Contents(Generic[R]):
     under_other_settings: tuple[R, ...] = ()  # earlier ones: the newest under each other choice of settings
 
     @property
-    def full_results(self) -> tuple[R, ...]:
-        """`records`, with each partial one replaced by the newest full result of its text, if any."""
-        full = {
-            (r.row, r.card, r.solution_hash, r.problem_hash): r for r in self.under_other_settings if not is_partial(r)
-        }
-        found = (
-            full.get((r.row, r.card, r.solution_hash, r.problem_hash)) if is_partial(r) else r for r in self.records
-        )
-        return tuple(filter(None, found))
+    def current(self) -> tuple[R, ...]:
+        """The newest of each solution on each card under each choice of settings, oldest first."""
+        return by_age((*self.under_other_settings, *self.records))
 
     @property
     def to_score(self) -> tuple[R, ...]:
-        """`full_results`, and the partial ones of other solutions. Those are scored apart, and so are no misses."""
-        full = self.full_results
-        rows = {record.row for record in full}
-        return (*full, *(record for record in self.records if is_partial(record) and record.row not in rows))
+        """`current`, without the partial results of solutions that have a full one."""
+        full = {key_of(record) for record in self.current if not is_partial(record)}
+        return tuple(record for record in self.current if not (is_partial(record) and key_of(record) in full))
 
 
 @dataclass(frozen=True)
@@ -58,15 +52,6 @@ class Found:
 def is_partial(record: Result) -> bool:
     """Whether it lacks some of the checks, and so never stands for a full result."""
     return record.settings.check_only or record.settings.only_sizes
-
-
-def by_age(records: Iterable[R]) -> tuple[R, ...]:
-    return tuple(sorted(records, key=lambda record: record.created))
-
-
-def newest(records: Iterable[R]) -> list[R]:
-    """One record for each solution, whatever the card: the rows of the CSV."""
-    return list({record.row: record for record in by_age(records)}.values())
 
 
 class Store:
@@ -83,6 +68,13 @@ class Store:
     def log_path(self, record: Record) -> Path:
         """A copy of the newest log as plain text. It exists where `record.log` is not empty."""
         return self._folder_of(record.problem, record.solution) / f"{slug(record.card)}.log"
+
+    def log_file(self, record: Record) -> Path:
+        """`log_path`, or a copy in the cache if a record of another run or other settings has since replaced that."""
+        path = self.log_path(record)
+        if path.exists() and not holds(path, record.log):
+            write_atomically(path := cache_dir() / "logs" / f"{digest(record.log)}.log", record.log)
+        return path
 
     def read(self, row: tuple[str, str] | None = None) -> Contents[Record]:
         """Every solution's records, whole; or those of one (problem, solution), which costs the same in any folder."""
@@ -137,21 +129,27 @@ def _signature(folder: str) -> str:
 
 
 def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
-    """One solution's current records, and a message for each newer file that was passed over."""
+    """The current records in one solution's folder, which equally named samples of several runs share.
+
+    The second list has a message for each newer file that was passed over.
+    """
     found, unreadable = [], list[str]()
-    seen: dict[str, set[Settings]] = defaultdict(set)  # by card
+    seen: dict[str, dict[str, set[Settings]]] = defaultdict(dict)  # by card, and then by run
     for name in sorted((entry.name for entry in _entries(folder) if entry.name.endswith(".json")), reverse=True):
-        settings = seen[name.partition(".")[2]]
+        runs = seen[name.partition(".")[2]]
         try:
             data = _data(folder / name)
-            if settings and from_plain(Settings, data.get("settings", {})).for_verdict() in settings:
+            run = run_name(str(data.get("solution")), str(data.get("solution_path", "")))
+            if (settings := runs.get(run, set())) and from_plain(
+                Settings, data.get("settings", {})
+            ).for_verdict() in settings:
                 continue
             record = from_plain(Record, data)
         except _UNREADABLE as error:
-            unreadable += [f"Passed over {shown(folder / name)}: {error}. It was left as it is."] * (not settings)
+            unreadable += [f"Passed over {shown(folder / name)}: {error}. It was left as it is."] * (not runs)
             continue
         found.append(Found(folder / name, record, is_newest=not settings))
-        settings.add(record.settings.for_verdict())
+        runs[run] = settings | {record.settings.for_verdict()}
     return found, unreadable
 
 

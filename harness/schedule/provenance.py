@@ -1,5 +1,6 @@
 """Adds to a record what was judged, how, where and when."""
 
+import os
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import cache
@@ -11,6 +12,7 @@ from harness.record import Dependency, Record
 from harness.schedule.task import Task
 from harness.sources.companions import named_files
 from harness.sources.dependencies import content_version, package_version
+from harness.sources.naming import sample_of
 from harness.sources.paired import problem_hash
 from harness.system.cards import Card, software_versions
 from harness.system.notices import say_once
@@ -33,7 +35,7 @@ def stamp(record: Record, task: Task, card: Card, software: dict[str, str], dura
         solution_hash=job.solution.digest,
         dependencies=_dependencies(record, task),
         problem_path=shown(job.problem.path),
-        solution_path=shown(job.solution.path),
+        solution_path=_solution_path(job),
         source=job.solution.text,
         created=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
         duration_s=round(duration_s, 3),
@@ -45,9 +47,17 @@ def with_shown_paths(record: Record, job: Job) -> Record:
     return replace(
         record,
         problem_path=shown(job.problem.path),
-        solution_path=shown(job.solution.path),
+        solution_path=_solution_path(job),
         dependencies=as_shown(record.dependencies),
     )
+
+
+def _solution_path(job: Job) -> str:
+    """A KernelBench sample's path always has its folder, which names its run. So in that folder it starts with `..`."""
+    path = shown(job.solution.path)
+    if path and "/" not in path and sample_of(job.solution.name):
+        return os.path.join("..", os.path.basename(os.path.dirname(job.solution.path)), path)
+    return path
 
 
 def warn_of_stock_builds(record: Record, software: dict[str, str]) -> None:

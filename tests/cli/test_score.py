@@ -5,15 +5,12 @@ import io
 import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from markdown_it import MarkdownIt
 
 from harness import Settings, Verdict
-from harness.cli.judging import judge_stale
 from harness.cli.main import main
-from harness.job import Job, Source
 from harness.record import Build
 from harness.report.publish import publish_store
 from harness.report.wording import one_line
@@ -171,16 +168,6 @@ def test_folders_of_one_name_are_told_apart_and_differences_are_said(score):
     folders = stored("x/results", record()), stored("y/results", record(card="Card B", problem_hash="other"))
     shown = score(*folders, "--results", "./x/results/")
     assert re.search(r"x/results +Card A .*\n.*\ny/results +Card B", shown) and "different versions of 1" in shown
-
-
-def test_a_second_run_in_one_results_folder_is_told_that_it_replaces_the_first(capsys):
-    name = "level_1_problem_1_sample_0_kernel"
-    first = record(name, problem="1_Op1", solution_path=f"runs/first/{name}.py")
-    evaluator = SimpleNamespace(run=lambda *_: (), settings=Settings(), card=SimpleNamespace(name=""), versions={})
-    for run in ("first", "second"):
-        job = Job(Source("1_Op1", ""), Source(name, "", f"/runs/{run}/{name}.py"))
-        judge_stale([job], evaluator, Store(Path("A")), [first])
-        assert ("1 row of the run first" in capsys.readouterr().err) == (run == "second")
 
 
 def test_json_keeps_its_fields_and_gains_the_table(score):

@@ -93,7 +93,7 @@ def _log(screen: Screen, record: Record, store: Store) -> None:
     shown = lines[:_LOG_LINES] if from_top else lines[-_LOG_LINES:]
     screen.heading("Log" if shown == lines else "Start of the log" if from_top else "End of the log")
     screen.verbatim("\n".join(wording.one_line(line.expandtabs(), 300) for line in shown), indent=2)
-    screen.verbatim(f"All of it: {store.log_path(record)}", "dim", indent=2)
+    screen.verbatim(f"All of it: {store.log_file(record)}", "dim", indent=2)
 
 
 def _timings(screen: Screen, record: Record) -> None:

@@ -1,15 +1,14 @@
 """What the page holds of one record, as three pieces of JSON: its row, its details, and its log and source."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.record import LOAD, Record, Speedup, Verdict
 from harness.report import figures, wording
 from harness.report.failure_place import failing_line, first_error
-from harness.results.kernelbench.runs import run_name
+from harness.results.keys import key_of
 from harness.results.ranking import overall, ranked_speedups, score
-from harness.sources.naming import sample_of
 
 _ROW_REASON_CHARACTERS = 300
 _SOURCE_CHARACTERS = 200_000
@@ -22,12 +21,12 @@ def embedded(data: Any) -> str:
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def row(record: Record) -> str:
+def row(record: Record, others: Sequence[Record]) -> str:
     speedups, times_floor = ranked_speedups(record), figures.times_floor(figures.nominal(record).values())
     gpu_score, against_compile = overall(figures.speedups(record)), figures.score_vs_compile(record)
     has_mark = gpu_score and against_compile and against_compile.value and record.settings.rank != "wall"
     fields = {
-        "model": wording.one_line(run_name(record)) if sample_of(record.solution) else "",
+        "model": wording.one_line(key_of(record).run),
         "reason": wording.one_line(record.reason, _ROW_REASON_CHARACTERS),
         "cautions": [wording.one_line(kind) for kind in dict.fromkeys(caution.kind for caution in record.cautions)],
         "kernel": record.own_kernel if record.verdict.accepted else "",
@@ -38,7 +37,8 @@ def row(record: Record) -> str:
         "marksCompile": bool(has_mark),  # torch.compile has no wall time, so a bar by the wall clock has no mark for it
         "floor": times_floor and [float(f"{times_floor:.5g}")],
     }
-    return embedded({"solution": wording.one_line(record.solution), "verdict": record.verdict} | _non_empty(fields))
+    name = wording.one_line(wording.solution_name(record, others))
+    return embedded({"solution": name, "verdict": record.verdict} | _non_empty(fields))
 
 
 def detail(record: Record) -> str:

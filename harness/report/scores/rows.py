@@ -49,8 +49,7 @@ def rows_of(folders: Mapping[str, Sequence[Entrant]], rules: Rules) -> list[Row]
 
 
 def venue_of(entrant: Entrant) -> str:
-    record = entrant.records[0]
-    return wording.venue(record.device, record.card, record.settings.comparison_key())
+    return wording.venue(*entrant.conditions)
 
 
 def level_of(row: Row) -> str:

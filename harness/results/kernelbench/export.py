@@ -42,9 +42,11 @@ def write_runs(folder: Path, all_runs: Sequence[Run[R]], entry_of: Part[R], base
     """One pair of files for each level of each run, in `kernelbench/<run>_level<L>/`.
 
     The format has no place for a level, so `folder` itself gets a copy only while its newest run has just one.
+    A run that was measured in several ways is written as the one with the most samples, and of equals the newest.
     A file that anything else wrote is left alone.
     """
-    runs = {run.label: run for run in all_runs if not run.is_partial}.values()  # measured in two ways: the newer
+    ordered = sorted((run for run in all_runs if not run.is_partial), key=lambda run: (len(run.samples), run.created))
+    runs = {run.label: run for run in ordered}.values()
     if not runs:
         return
     texts = {run.label: (_entries(run, entry_of), _baselines(run, baseline_of)) for run in runs}

@@ -10,20 +10,21 @@ from typing import Generic
 
 from harness.errors import UsageError
 from harness.results.excerpt import R, Result
-from harness.results.ranking import comparison_key, natural
-from harness.results.store import is_partial, newest
-from harness.settings import Settings
+from harness.results.keys import Conditions, current_versions, key_of, measured_alike
+from harness.results.ranking import natural
+from harness.results.store import is_partial
 from harness.sources.naming import Place, Sample, place_of, sample_of
 from harness.sources.problems import Catalog
 
 
 @dataclass(frozen=True)
 class Run(Generic[R]):
-    """Its samples were all measured alike: one card, one comparison key, one version of each problem."""
+    """Its samples were all measured alike: the same conditions, and one version of each problem."""
 
     name: str  # of the folder that holds the samples
     level: int
     variant: str
+    conditions: Conditions
     samples: Mapping[Sample, R]
     problems: dict[int, str]  # file names by id: the level's, except those whose samples were measured otherwise
     level_found: bool  # False where the benchmark is gone, so `problems` has only those with a sample
@@ -50,36 +51,19 @@ class Run(Generic[R]):
 
 def runs_in(records: Iterable[R], benchmark: Path | None = None) -> list[Run[R]]:
     """`benchmark` lists each level's problems; by default that is where the records say they came from."""
-    groups: dict[tuple[str, int, str], dict[Sample, R]] = defaultdict(dict)
-    for record in sorted(records, key=lambda record: record.created):
-        sample = sample_of(record.solution)
-        if sample and _place(record.problem).id == sample.problem_id:
-            groups[run_name(record), sample.level, _place(record.problem_path).variant][sample] = record
-    levels = lru_cache(
-        _problems_of_level
-    )  # the runs of several models share a benchmark, which may be a large data set
+    groups: dict[tuple[str, int, str], dict[Conditions, dict[Sample, R]]] = defaultdict(lambda: defaultdict(dict))
+    for conditions, alike in measured_alike(record for record in records if sample_of(record.solution)).items():
+        for record in alike:
+            if (sample := sample_of(record.solution)) and _place(record.problem).id == sample.problem_id:
+                variant = _place(record.problem_path).variant
+                groups[key_of(record).run, sample.level, variant][conditions][sample] = record
+    levels = lru_cache(_problems_of_level)  # the runs of several models share a benchmark, which may be large
     runs = []
     for name, level, variant in sorted(groups, key=lambda key: (natural(key[0]), key[1:])):
-        samples = groups[name, level, variant]
-        listed = levels((benchmark,) if benchmark else _problem_folders(samples.values()), level, variant)
-        runs += _runs(name, level, variant, samples, listed)
+        own = groups[name, level, variant]
+        folders = (benchmark,) if benchmark else _problem_folders(r for alike in own.values() for r in alike.values())
+        runs += _runs(name, level, variant, own, levels(folders, level, variant))
     return runs
-
-
-def run_name(sample: Result) -> str:
-    """The folder that holds a sample, from the solutions folder down."""
-    return sample.solution.rpartition("/")[0] or os.path.basename(os.path.dirname(sample.solution_path))
-
-
-def measured_alike(records: Iterable[R]) -> list[list[R]]:
-    """The newest record of each solution, by card and comparison key, without those of a problem's older versions."""
-    latest = sorted(newest(records), key=lambda record: record.created)
-    current = {record.problem: record.problem_hash for record in latest}
-    groups: dict[tuple[str, str, Settings], list[R]] = defaultdict(list)
-    for record in latest:
-        if record.problem_hash == current[record.problem]:
-            groups[record.device, record.card, comparison_key(record.settings)].append(record)
-    return list(groups.values())
 
 
 @lru_cache(maxsize=4096)
@@ -87,18 +71,21 @@ def _place(path: str) -> Place:
     return place_of(PurePath(path))
 
 
-def _runs(name: str, level: int, variant: str, samples: dict[Sample, R], listed: dict[int, str]) -> list[Run[R]]:
-    ordered = sorted(samples.items(), key=lambda pair: (pair[0].problem_id, pair[0].sample_id))
+def _runs(
+    name: str, level: int, variant: str, groups: Mapping[Conditions, Mapping[Sample, R]], listed: dict[int, str]
+) -> list[Run[R]]:
+    samples = {sample for group in groups.values() for sample in group}
     with_a_sample = {sample.problem_id for sample in samples}
     without = {number: file for number, file in listed.items() if number not in with_a_sample}
+    versions = current_versions(record for group in groups.values() for record in group.values())
     runs = []
-    for group in measured_alike(samples.values()):
-        solutions = {record.solution for record in group}
-        kept = {sample: record for sample, record in ordered if record.solution in solutions}
-        files = {sample.problem_id: f"{os.path.basename(record.problem)}.py" for sample, record in kept.items()}
-        elsewhere = frozenset(s.problem_id for s in samples if not s.sample_id and s not in kept) & files.keys()
-        problems = dict(sorted((without | files).items()))
-        runs.append(Run(name, level, variant, kept, problems, bool(listed), frozenset(elsewhere)))
+    for conditions, group in groups.items():
+        ordered = sorted(group.items(), key=lambda pair: (pair[0].problem_id, pair[0].sample_id))
+        if kept := {sample: record for sample, record in ordered if record.problem_hash == versions[record.problem]}:
+            files = {sample.problem_id: f"{os.path.basename(record.problem)}.py" for sample, record in kept.items()}
+            elsewhere = frozenset(s.problem_id for s in samples if not s.sample_id and s not in kept) & files.keys()
+            problems = dict(sorted((without | files).items()))
+            runs.append(Run(name, level, variant, conditions, kept, problems, bool(listed), frozenset(elsewhere)))
     return sorted(runs, key=lambda run: run.created)
 
 
