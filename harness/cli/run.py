@@ -24,10 +24,11 @@ def main(argv: list[str]) -> int:
     from harness.cli.judging import judge_and_publish
     from harness.record import Verdict
     from harness.report import as_json, parts, terminal
+    from harness.report.user_files import require_no_user_files
     from harness.results.store import Store
     from harness.schedule.jittered_sizes import require_sizes
 
-    store = Store(args.results)
+    require_no_user_files(store := Store(args.results))
     notices = sys.stderr if args.ray and not args.watch else sys.stdout  # Ray prints a lost node amid the JSON
     with redirect_stdout(notices), options.evaluator_from(args, settings) as evaluator:
         require_sizes(evaluator, jobs)

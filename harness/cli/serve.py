@@ -16,12 +16,14 @@ def main(argv: list[str]) -> int:
     options.require_results_folder(args)
 
     from harness.report.as_json import emit
+    from harness.report.user_files import require_no_user_files
     from harness.results.store import Store
     from harness.schedule.evaluator import Evaluator, warm_up
     from harness.schedule.server.messages import token
     from harness.service.access import Access
     from harness.service.server import serve
 
+    require_no_user_files(store := Store(args.results))
     access = Access(args.host, token())
     os.environ.pop("HARNESS_TOKEN", None)  # or a solution outside the strict sandbox would inherit it
     limits = Limits(body_bytes=args.max_body << 20, queue=args.max_queue, kept=args.keep)
@@ -35,7 +37,7 @@ def main(argv: list[str]) -> int:
 
     with Evaluator(settings, ray=args.ray, server="") as evaluator:
         warm_up(evaluator)
-        asyncio.run(serve(evaluator, Store(args.results), access, args.port, limits, announce))
+        asyncio.run(serve(evaluator, store, access, args.port, limits, announce))
     return 0
 
 

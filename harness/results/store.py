@@ -91,8 +91,12 @@ class Store:
         return {folder: found for folder in self._solution_folders() if (found := _signature(folder))}
 
     def locked(self) -> FileLock:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "records").mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / ".lock")
+
+    def was_published(self) -> bool:
+        """Whether the harness has ever written its reports in this folder."""
+        return (self.folder / ".lock").exists() or (self.folder / "records").is_dir()
 
     def _solution_folders(self) -> Iterator[str]:
         return (folder for problem in _subfolders(str(self.folder / "records")) for folder in _subfolders(problem))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 from harness import Verdict
 from harness.cli.main import main
 from harness.engine.protocol.evaluating import Order
+from harness.report.publish import publish_store
+from harness.results.store import Store
 from harness.schedule.provenance import stamp
 from harness.schedule.task import Task
 from harness.system.cards import Card
@@ -153,3 +156,25 @@ def test_compare_pairs_each_run_with_itself_and_under_the_same_settings(call):
     shutil.copytree("results", "before")
     call(*a)
     assert [one["outcome"] for one in call("compare", "before", "results")["changes"]] == ["too_close", "both_fail"]
+
+
+@pytest.mark.parametrize("command", [(), ("--watch",), ("serve",)])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("results.csv", "problem,solution,verdict,notes\n"), ("leaderboard.md", "# Leaderboard\n\nMine.\n")],
+)
+def test_a_users_own_file_is_not_replaced(capsys, fake, command, name, text):
+    flags = () if "serve" in command else map(str, run_of("a", RIGHT))
+    write(f"results/{name}", text), write("results/.lock", "")
+    assert main([*command, *flags]) == 2 and not fake.judged
+    assert re.search(f"results/{name} .* --results", capsys.readouterr().err)
+    assert Path("results", name).read_text() == text and not Path("results/records").exists()
+
+
+def test_leftover_reports_are_replaced_but_not_a_copy_without_its_records(call):
+    publish_store(Store(Path("results")))
+    for _ in range(2):
+        call(*run_of("a", RIGHT))
+        shutil.rmtree("results/records")
+    Path("copy").mkdir(), shutil.copy("results/results.csv", "copy")
+    assert main([*map(str, run_of("a")), "--results", "copy"]) == 2
