@@ -5,9 +5,10 @@ from pathlib import Path
 
 from harness.job import Job
 from harness.record import Record
-from harness.report import parts, terminal
+from harness.report import parts, terminal, wording
 from harness.report.publish import publish_store
 from harness.report.screen import Screen
+from harness.results.deleted import Covered, deleted
 from harness.results.excerpt import Result
 from harness.results.index import FEWEST_TO_INDEX
 from harness.results.kernelbench.run_names import RunNames
@@ -24,9 +25,12 @@ def judge_unpublished(jobs: Sequence[Job], evaluator: Evaluator, results: Path, 
     return list(map(whole, judge_stale(jobs, evaluator, unpublished(results), stored)))
 
 
-def judge_and_publish(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool) -> list[Result]:
-    """`judge_stale`, and then the reports, which are written even after Ctrl-C."""
+def judge_and_publish(
+    jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool, covered: Covered | None = None
+) -> list[Result]:
+    """`update_rows` and `judge_stale`, and then the reports, which are written even after Ctrl-C."""
     jobs = run_names(store).applied(jobs)
+    update_rows(jobs, store, covered)
     try:
         records = judge_stale(jobs, evaluator, store, [] if force else stored_for(jobs, store))
     except KeyboardInterrupt:
@@ -36,6 +40,18 @@ def judge_and_publish(jobs: Sequence[Job], evaluator: Evaluator, store: Store, *
     for message in publish_store(store):
         Screen(stderr=True).say(message)
     return records
+
+
+def update_rows(jobs: Sequence[Job], store: Store, covered: Covered | None) -> None:
+    """Drops the rows of the solutions that were deleted from `covered`, and restores those of any that are back."""
+    for job in jobs:
+        store.restore(job.row, key_of_job(job).run)
+    gone = deleted(parts.excerpts(store).records, jobs, covered) if covered else []
+    for result in gone:
+        store.drop(result)
+    if gone:
+        count = wording.count(len(set(map(key_of, gone))), "deleted solution")
+        Screen(stderr=True).say(f"Dropped {count} from the reports. The records are kept.")
 
 
 def run_names(store: Store) -> RunNames:

@@ -25,18 +25,20 @@ def main(argv: list[str]) -> int:
     from harness.record import Verdict
     from harness.report import as_json, parts, terminal
     from harness.report.user_files import require_no_user_files
+    from harness.results.deleted import covered_by
     from harness.results.store import Store
     from harness.schedule.jittered_sizes import require_sizes
 
     require_no_user_files(store := Store(args.results))
+    covered = covered_by(jobs, args.targets, args.problems, args.solutions)
     notices = sys.stderr if args.ray and not args.watch else sys.stdout  # Ray prints a lost node amid the JSON
     with redirect_stdout(notices), options.evaluator_from(args, settings) as evaluator:
         require_sizes(evaluator, jobs)
         if args.watch:
             from harness.cli.watch import watch
 
-            return watch(args, evaluator, store)
-        records = judge_and_publish(jobs, evaluator, store, force=args.force)
+            return watch(args, evaluator, store, covered)
+        records = judge_and_publish(jobs, evaluator, store, force=args.force, covered=covered)
     if args.json:
         as_json.emit_results(parts.summaries(records, store))
     else:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.cli import options
-from harness.cli.judging import judge_stale, run_names, stored_for
+from harness.cli.judging import judge_stale, run_names, stored_for, update_rows
 from harness.errors import UsageError
 from harness.job import Job
 from harness.report import changes, wording
@@ -18,6 +18,7 @@ from harness.report.publish import publish_store
 from harness.report.publisher import Publisher
 from harness.report.screen import Screen
 from harness.results.change import change
+from harness.results.deleted import Covered
 from harness.results.excerpt import Excerpt, Result
 from harness.results.keys import SolutionKey, key_of
 from harness.results.store import Store, whole
@@ -29,8 +30,11 @@ _QUICK_S = 0.15  # reports that take less are written before the result is shown
 _MOST_UNCHANGED = 200  # that are shown one by one at the start
 
 
-def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
-    """Runs until Ctrl-C. Speed is compared with the last result that had one, across any failures in between."""
+def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store, covered: Covered | None) -> int:
+    """Runs until Ctrl-C. Speed is compared with the last result that had one, across any failures in between.
+
+    Solutions that were deleted from `covered` lose their rows at the start.
+    """
     screen, status = Screen(), Screen(stderr=True)
     last_timed: dict[SolutionKey, Result] = {}
     said: set[str] = set()
@@ -39,6 +43,7 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
         try:
             for saved in saves(lambda: options.jobs_from(args, args.targets), status.say, partial(_jobs_at, args)):
                 jobs = names.applied(saved)
+                update_rows(jobs, store, covered)
                 stored = stored_for(jobs, store)
                 last = {key_of(record): record for record in stored if record.card == evaluator.card.name}
                 records = judge_stale(jobs, evaluator, store, [] if force else stored)
@@ -55,7 +60,7 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store) -> int:
                         last_timed[key_of(record)] = before
                     before = last_timed.get(key_of(record), before) if record.speedups else before
                     _report(screen, record, None if before is record else before, store, as_json=args.json)
-                force = False
+                force, covered = False, None
                 status.say("Watching for changes. Ctrl-C stops.", "dim")
         except KeyboardInterrupt:
             evaluator.close()

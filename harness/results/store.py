@@ -1,4 +1,7 @@
-"""Records on disk: `records/<problem>/<solution>/<time>.<card>.json`, written once and never changed."""
+"""Records on disk: `records/<problem>/<solution>/<time>.<card>.json`, written once and never changed.
+
+An empty file `<run>.dropped` or `dropped` beside them says that their solution was deleted. They are then not read.
+"""
 
 import json
 import os
@@ -22,6 +25,7 @@ from harness.settings import Settings
 from harness.system.paths import cache_dir, file_state, holds, shown, slug, write_atomically
 
 _UNREADABLE = (OSError, ValueError, RecursionError, UsageError)
+_DROPPED = "dropped"
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,16 @@ class Store:
             write_atomically(self.log_path(record), record.log)
         name = f"{time.time_ns():020d}.{slug(record.card)}.json"
         write_atomically(folder / name, json.dumps(to_plain(record), separators=(",", ":")) + "\n")
+        self.restore(record.row, key_of(record).run)
+
+    def drop(self, result: Result) -> None:
+        """Takes its solution out of the reports, and keeps its records."""
+        write_atomically(self._folder_of(*result.row) / _marker(key_of(result).run), "")
+
+    def restore(self, row: tuple[str, str], run: str) -> None:
+        """Undoes `drop`, if there was one."""
+        if os.path.exists(marker := self._folder_of(*row) / _marker(run)):
+            marker.unlink(missing_ok=True)
 
     def log_path(self, record: Record) -> Path:
         """A copy of the newest log as plain text. It exists where `record.log` is not empty."""
@@ -115,6 +129,10 @@ def _folder_name(name: str) -> str:
     return safe if 0 < len(safe) <= 200 else f"{safe[:180]}-{digest(name)}"
 
 
+def _marker(run: str) -> str:
+    return f"{_folder_name(run)}.{_DROPPED}" if run else _DROPPED
+
+
 def _subfolders(folder: str) -> list[str]:
     return [entry.path for entry in _entries(folder) if entry.is_dir()]
 
@@ -129,7 +147,8 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _signature(folder: str) -> str:
-    return "/".join(sorted(f"{e.name!a} {file_state(e.path)}" for e in _entries(folder) if e.name.endswith(".json")))
+    files = (entry for entry in _entries(folder) if entry.name.endswith((".json", _DROPPED)))
+    return "/".join(sorted(f"{file.name!a} {file_state(file.path)}" for file in files))
 
 
 def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
@@ -139,11 +158,14 @@ def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
     """
     found, unreadable = [], list[str]()
     seen: dict[str, dict[str, set[Settings]]] = defaultdict(dict)  # by card, and then by run
-    for name in sorted((entry.name for entry in _entries(folder) if entry.name.endswith(".json")), reverse=True):
+    names = {entry.name for entry in _entries(folder)}
+    for name in sorted((name for name in names if name.endswith(".json")), reverse=True):
         runs = seen[name.partition(".")[2]]
         try:
             data = _data(folder / name)
             run = run_name(str(data.get("solution")), str(data.get("solution_path", "")))
+            if _marker(run) in names:
+                continue
             if (settings := runs.get(run, set())) and from_plain(
                 Settings, data.get("settings", {})
             ).for_verdict() in settings:

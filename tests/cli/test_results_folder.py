@@ -178,3 +178,49 @@ def test_leftover_reports_are_replaced_but_not_a_copy_without_its_records(call):
         shutil.rmtree("results/records")
     Path("copy").mkdir(), shutil.copy("results/results.csv", "copy")
     assert main([*map(str, run_of("a")), "--results", "copy"]) == 2
+
+
+@pytest.fixture
+def project(call):
+    """Two problems, of which one is paired. Returns the folder's record files."""
+    for name in ("solutions/p/kept.py", "solutions/p/gone.py", "solutions/q/other.py", "problems/q.py"):
+        write(name, RIGHT)
+    write("problems/p.py", f"ModelNew = None\n{RIGHT}")
+    call()
+    return sorted(Path("results").rglob("*.json"))
+
+
+@pytest.mark.parametrize("targets", [(), ("solutions",), ("solutions/p",), ("problems/p.py",)])
+def test_a_deleted_solution_loses_its_row_and_keeps_its_records(call, fake, project, targets):
+    Path("solutions/p/gone.py").unlink()
+    call("solutions/p/kept.py"), call("solutions/q")
+    assert ("gone",) in rows("solution")
+    call(*targets), call("solutions/q/other.py")
+    assert rows("solution") == [("kept",), ("paired",), ("other",)]
+    assert (
+        "gone" not in Path("results/leaderboard.md").read_text()
+        and call("score")["table"][0]["figures"]["solutions"] == 3
+    )
+    write("solutions/p/gone.py", RIGHT)
+    call()
+    assert (
+        ("gone",) in rows("solution") and len(fake.judged) == 4 and sorted(Path("results").rglob("*.json")) == project
+    )
+
+
+def test_a_deleted_folder_and_a_deleted_paired_solution_lose_their_rows_from_any_working_directory(
+    call, project, monkeypatch, tmp_path
+):
+    shutil.rmtree("solutions/q"), write("problems/p.py", RIGHT)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.chdir("kb")
+        call("--problems", tmp_path / "problems", "--results", tmp_path / "results")
+    assert rows("solution") == [("gone",), ("kept",)]
+
+
+def test_a_selection_or_another_runs_folder_drops_nothing_that_exists_or_lies_elsewhere(call):
+    a, b = run_of("kb/runs/a", RIGHT, RIGHT, RIGHT), run_of("runs/b", RIGHT, RIGHT, RIGHT)
+    call(*a), call(*b)
+    shutil.rmtree("kb/runs/a"), Path("runs/b/level_1_problem_3_sample_0_kernel.py").unlink()
+    call(*b, "--id", 1)
+    assert scores(call) == {("a", ""): 0.75, ("b", ""): 0.5}

@@ -1,0 +1,58 @@
+"""Finds the stored results whose solutions have been deleted from the folders that a run covers."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.job import Job
+from harness.results.excerpt import R, Result
+from harness.results.keys import key_of, key_of_job
+from harness.sources.discover import PAIRED
+from harness.sources.paired import is_paired
+from harness.sources.reading import read_source
+
+
+@dataclass(frozen=True)
+class Covered:
+    """The folders that a run looks through for solutions."""
+
+    trees: frozenset[Path]  # with their subfolders
+    folders: frozenset[Path]  # without
+
+    def __contains__(self, file: Path) -> bool:
+        return file.parent in self.folders or not self.trees.isdisjoint(file.parents)
+
+
+def covered_by(jobs: Sequence[Job], targets: Sequence[Path], problems: Path, solutions: Path) -> Covered | None:
+    """None for a run of single files."""
+    named = {os.path.abspath(path) for path in targets or [solutions]}
+    found = {os.path.dirname(job.solution.path) for job in jobs if job.solution.path not in named}
+    found |= set() if targets else {os.path.abspath(problems)}  # for its paired solutions
+    trees = frozenset(map(Path, filter(os.path.isdir, named)))
+    return Covered(trees, frozenset(map(Path, found))) if trees or found else None
+
+
+def deleted(stored: Iterable[R], jobs: Sequence[Job], covered: Covered) -> list[R]:
+    present = set(map(key_of_job, jobs))
+    absent = (result for result in stored if result.solution_path and key_of(result) not in present)
+    # A stored path may be relative to another working directory, so it is also tried from above the folders.
+    outermost = [*covered.trees, *(f for f in covered.folders if covered.trees.isdisjoint(f.parents))]
+    bases = {Path.cwd(), *(parent for folder in outermost for parent in folder.parents)}
+    return [result for result in absent if _is_deleted(result, covered, bases)]
+
+
+def _is_deleted(result: Result, covered: Covered, bases: Iterable[Path]) -> bool:
+    if _holds_it(Path(result.solution_path), result):
+        return False
+    files = [file for base in bases if (file := Path(os.path.abspath(base / result.solution_path))) in covered]
+    return bool(files) and not any(_holds_it(file, result) for file in files)
+
+
+def _holds_it(file: Path, result: Result) -> bool:
+    if not os.path.lexists(file):
+        return False
+    if result.solution != PAIRED or result.solution_path != result.problem_path:
+        return True
+    source = read_source(file)
+    return bool(source.fault) or is_paired(source.text)
