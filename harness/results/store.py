@@ -41,9 +41,10 @@ class Contents(Generic[R]):
 
     @property
     def to_score(self) -> tuple[R, ...]:
-        """`current`, without the partial results of solutions that have a full one."""
-        full = {key_of(record) for record in self.current if not is_partial(record)}
-        return tuple(record for record in self.current if not (is_partial(record) and key_of(record) in full))
+        """`current`, without the partial results of solutions that have a full one for that version of the problem."""
+        current = self.current
+        full = {(key_of(one), one.problem_hash) for one in current if not is_partial(one)}
+        return tuple(one for one in current if not (is_partial(one) and (key_of(one), one.problem_hash) in full))
 
 
 @dataclass(frozen=True)

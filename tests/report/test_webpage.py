@@ -82,6 +82,14 @@ def test_the_curve_reads_fast_p(visit):
     assert page.inner_text("#reading") == "25% of problems are solved at over 1.00× eager"  # noqa: RUF001
 
 
+def test_best_of_each_is_one_figure(visit):
+    page = visit([record("safe", 2), record("risky", 32, verdict=Verdict.FRAGILE), record("other", 2, problem="q")])
+    page.click("text=By model")
+    titles = page.locator("#scores thead th").all_text_contents()
+    in_the_table = page.locator(".model > *").nth(titles.index("geometric mean")).inner_text().split()[0]
+    assert page.inner_text("#totals dd >> nth=3") == in_the_table == "8.00×"  # noqa: RUF001
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(visit):
     text = f"{HOSTILE}<!--<script>{'w' * 120}"
     page = visit([record(text, problem=text, card=text, reason=text, source=text, log=text, verdict=Verdict.FRAGILE)])

@@ -17,8 +17,9 @@ from harness.report import wording
 from harness.report.page.content import embedded
 from harness.report.scores.rows import ALL_SOLUTIONS, columns_of, ks_for, level_of, rows_of, venue_of
 from harness.report.scores.table import COUNTS
+from harness.results import scoring
 from harness.results.entrants import Entrant
-from harness.results.excerpt import R
+from harness.results.excerpt import R, Result
 from harness.results.intervals import Estimate
 from harness.results.ranking import Board, Entry
 from harness.results.scorecard import Rules, was_timed
@@ -97,11 +98,13 @@ def _as_many_as_fit(lines: Iterable[str], room: int) -> list[str]:
 
 def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -> dict[str, Any]:
     """Boards that were measured alike."""
+    current = [entry.record for board in boards if not board.outdated for entry in board.entries]
     return {
         "name": name,
         "cpu": boards[0].device != "cuda",
         "updated": wording.moment(max(entry.record.created for board in boards for entry in board.entries)),
-        "curve": _curve([board for board in boards if not board.outdated]),
+        "best": scoring.geometric_mean_speedup(current),
+        "curve": [] if boards[0].settings.check_only else _curve(current),
         "scores": _scores(entrants),
         "boards": [
             {
@@ -115,12 +118,12 @@ def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -
     }
 
 
-def _curve(boards: Sequence[Board[R]]) -> list[tuple[float, float]]:
+def _curve(records: Sequence[Result]) -> list[tuple[float, float]]:
     """fast_p at 0, at 1 and at its steps, up to a power of two that ignores a few outliers."""
-    if not was_timed([entry.record for board in boards for entry in board.entries]) or boards[0].settings.check_only:
+    if not was_timed(records):
         return []
-    steps = sorted(max(entry.score.value if entry.score else 0 for entry in board.entries) for board in boards)
-    typical = median_low([step for step in steps if step] or [1])
+    best = sorted(scoring.best_speedups(records))
+    steps, typical = [0.0] * (scoring.problems_scored(records) - len(best)) + best, median_low(best or [1])
     end = 2 ** math.ceil(math.log2(max(min(steps[len(steps) * 19 // 20], 4 * typical), 2)))
     sampled = steps[:: -math.ceil(len(steps) / _CURVE_STEPS)]
     return [(p, 1 - bisect_right(steps, p) / len(steps)) for p in sorted({0, 1, end, *sampled}) if p <= end]
@@ -129,11 +132,12 @@ def _curve(boards: Sequence[Board[R]]) -> list[tuple[float, float]]:
 def _scores(entrants: Sequence[Entrant]) -> dict[str, Any]:
     rows = rows_of({"": entrants}, Rules(ks=ks_for(entrants)))
     columns = columns_of(rows)
+    whole = "other solutions" if any(entrant.run for entrant in entrants) else ALL_SOLUTIONS
     return {
         "columns": [{"name": column.name, "title": column.title, "isRate": column.is_rate} for column in columns],
         "rows": [
             {
-                "model": ALL_SOLUTIONS if row.run is None else wording.one_line(row.run),
+                "model": whole if row.run is None else wording.one_line(row.run),
                 "isWhole": row.run is None,
                 "level": level_of(row),
                 "problems": row.figures.problems,

@@ -2,14 +2,11 @@
 
 function drawTotals(venue) {
   const rows = venue.rows.filter((row) => !row.board.outdated);
-  const best = new Map(); // rows come best first
-  for (const row of rows) if (row.score && !best.has(row.board)) best.set(row.board, row.score[0]);
-  const mean = Math.exp([...best.values()].reduce((sum, value) => sum + Math.log(value), 0) / best.size);
   const totals = [
     ["Problems", whole(new Set(rows.map((row) => row.board)).size)],
     ["Solutions", whole(rows.length)],
     ["Correct", whole(rows.filter((row) => row.verdict === "correct").length)],
-    ["Best of each vs eager", best.size ? ratio(mean) : "–"],
+    ["Best of each vs eager", venue.best ? ratio(venue.best) : "–"],
   ];
   $("#totals").replaceChildren(
     ...totals.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))),
