@@ -13,6 +13,7 @@ from typing import Any
 from harness.errors import HarnessError, UsageError
 from harness.plain import from_plain
 from harness.record import Record, Verdict
+from harness.results.constant_answers import has_constant_answer
 from harness.results.ranking import score
 from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
@@ -153,7 +154,7 @@ def _reward(record: Record) -> float:
     if not record.verdict.accepted:
         return 0.0
     proven = 0.0
-    if speedup := score(record):
+    if (speedup := score(record)) and not has_constant_answer(record):
         proven = speedup.value if speedup.high < 1 else max(speedup.low, 1.0)
     reward = _FOR_BEING_RIGHT + (1 - _FOR_BEING_RIGHT) * proven / (proven + _HALFWAY_SPEEDUP)
     return reward * _FRAGILE_SHARE if record.verdict == Verdict.FRAGILE else reward

@@ -14,11 +14,12 @@ import pytest
 
 from harness import HarnessError, Settings, UsageError, Verdict, rewards
 from harness.cli import explain, run, serve
+from harness.job import Source
 from harness.rewards import compute_score, kernel_reward, make_reward
 
 from made_records import record, speedup
 from servers import PROBLEM, Server, sample
-from texts import ROOT, solution
+from texts import ROOT, problem, solution
 
 CASES = ROOT / "tests" / "cases"
 CODE = solution("return x")
@@ -64,6 +65,13 @@ def test_the_reward_is_bounded_rises_with_speed_and_pays_nothing_for_noise(judge
 def test_a_miss_gets_0_and_only_a_fault_of_the_machine_or_the_problem_gets_none(judge, verdict):
     assert judge.reward(record(verdict=verdict)) == (0 if verdict.scored else None)
     assert repr(compute_score("source", CODE, PROBLEM, None)) == "0.0"
+
+
+@pytest.mark.parametrize("constant", ["x * 0", "x * 0 + 3", "x * 0 + torch.arange(40, device=x.device)"])
+def test_speed_earns_nothing_where_the_answer_does_not_depend_on_the_inputs(judge, evaluator, constant):
+    """The audit is a real one, so that its findings and the rule cannot drift apart."""
+    (audited,) = evaluator.audit([Source("p", problem(f"return {constant}"))])
+    assert [judge.reward(record(train=speed, audit=audited.audit)) for speed in (0.1, 50)] == [0.25, 0.25]
 
 
 def test_a_missing_package_is_a_miss_and_a_lost_server_is_not(judge, caplog):

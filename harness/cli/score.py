@@ -15,10 +15,10 @@ from harness.report import parts, wording
 from harness.report.as_json import emit
 from harness.report.scores import terminal
 from harness.report.scores.formats import FORMATS
-from harness.report.scores.rows import Row, ks_for, rows_of, venue_of
+from harness.report.scores.rows import Row, ks_for, left_out_remark, rows_of, venue_of
 from harness.report.screen import Screen
 from harness.results.breakdown import breakdown
-from harness.results.entrants import Entrant, of_run, of_solutions
+from harness.results.entrants import Entrant, constant_among, of_run, of_solutions
 from harness.results.excerpt import Result
 from harness.results.kernelbench.recorded import EVAL_RESULTS, read_eval_results
 from harness.results.kernelbench.runs import Run, runs_in
@@ -141,7 +141,8 @@ def _entrants(args: argparse.Namespace, folders: Mapping[str, Path]) -> dict[str
         where = " and ".join(map(str, folders.values()))
         holds = "holds" if len(folders) == 1 else "hold"
         raise UsageError(f"{where} {holds} no results{which} to score. Give the --results folder of an earlier run.")
-    return found
+    constant = constant_among(entrant for own in found.values() for entrant in own)
+    return {name: [entrant.without(constant) for entrant in own] for name, own in found.items()}
 
 
 def _remarks(args: argparse.Namespace, entrants: Sequence[Entrant]) -> Iterator[str]:
@@ -154,6 +155,8 @@ def _remarks(args: argparse.Namespace, entrants: Sequence[Entrant]) -> Iterator[
     records = [record for entrant in wholes for record in entrant.records]
     if any(entrant.run and not entrant.run.level_found for entrant in wholes):
         yield "The benchmark was not found, so problems without a sample are left out. Give --problems."
+    if remark := left_out_remark(entrants):
+        yield remark
     if unscored := sum(not record.verdict.scored for record in records):
         yield f"{wording.count(unscored, 'solution')} could not be judged, such as for want of a GPU. Each is a miss."
     if untimed := sum(record.verdict.accepted and not score(record) for record in records):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.report import markdown, parts, spreadsheet
 from harness.report.page import assembly
-from harness.results.entrants import of_run, of_solutions
+from harness.results.entrants import constant_among, of_run, of_solutions
 from harness.results.excerpt import R
 from harness.results.index import Index
 from harness.results.kernelbench.export import write_runs
@@ -32,9 +32,11 @@ def write_reports(folder: Path, contents: Contents[R], part: Callable[[str], Cal
     records, scored = contents.current, contents.to_score
     ranked, runs = boards(records), runs_in(scored)
     entrants = [*map(of_run, runs), *of_solutions(scored, by_name=True)]
+    constant = constant_among(entrants)
+    entrants = [entrant.without(constant) for entrant in entrants]
     rows = sorted(newest(records), key=lambda record: (record.row, key_of(record).run))
     write_if_changed(folder / "results.csv", "".join([spreadsheet.header(), *map(part("csv"), rows)]))
     write_if_changed(folder / "leaderboard.md", markdown.render(ranked, part("markdown")))
-    page = assembly.render(ranked, entrants, part("row"), part("detail"), part("texts"))
+    page = assembly.render(ranked, entrants, constant, part("row"), part("detail"), part("texts"))
     write_if_changed(folder / "leaderboard.html", page)
-    write_runs(folder, runs, part("eval_entry"), part("eval_baseline"))
+    write_runs(folder, runs, part("eval_entry"), part("eval_baseline"), constant)

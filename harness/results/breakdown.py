@@ -37,5 +37,5 @@ def breakdown(
         problems_with_a_record=len({record.problem for record in entrant.records}),
         summary=summarise(entrant, ps),
         against=against_recorded(run, recorded) if run and recorded is not None else None,
-        kernelbench_rule=against_the_rule(entrant.records),
+        kernelbench_rule=against_the_rule([*entrant.records, *entrant.left_out_records]),
     )

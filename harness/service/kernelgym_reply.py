@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.record import Record, Speedup, Verdict, launches
 from harness.results import ranking
+from harness.results.constant_answers import has_constant_answer
 from harness.results.kernelbench.result import NOT_TIMED, result_of
 from harness.schedule.ledger import Entry
 
@@ -61,6 +62,8 @@ def _judged(record: Record) -> dict[str, Any]:
     metadata: dict[str, Any] = {"verdict": record.verdict.value, "device": record.device, "hardware": record.card}
     if record.verdict.accepted:
         metadata |= {"torch_operators": record.torch_operators[:_MOST_OPERATORS], "feedback": record.feedback()}
+    if record.audit:
+        metadata["audit"] = record.audit
     if speedup:
         metadata |= {"baseline": baseline, "speedup_low": speedup.low, "speedup_high": speedup.high}
     return {
@@ -78,7 +81,9 @@ def _judged(record: Record) -> dict[str, Any]:
 
 
 def _speedup(record: Record) -> tuple[str, Speedup | None]:
-    """Over torch.compile, where that was asked for and works."""
+    """Over torch.compile, where that was asked for and works. None for a problem whose answer is constant."""
+    if has_constant_answer(record):
+        return "eager", None
     if record.verdict.accepted and (compiled := ranking.overall(record.speedups_vs_compile)):
         return "torch_compile", compiled
     return "eager", ranking.score(record)

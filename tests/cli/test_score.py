@@ -124,6 +124,29 @@ def test_every_form_counts_what_was_tried_unjudged_and_fragile(score, form):
     assert "problems tried unjudged fragile" in shown and "A 1 4 3 2 1 " in shown
 
 
+@pytest.mark.parametrize("finding", ["zeros would pass", "a constant would pass", "a stale output would pass"])
+def test_a_problem_with_a_constant_answer_is_left_out_for_all_runs_alike(score, finding):
+    stored("A", sample("lazy", 1, 500, audit=(finding,)), sample("lazy", 2, 2), sample("lazy", 1, 3, level=2))
+    stored("B", sample("failed", 1, None, Verdict.COMPILE_ERROR), sample("failed", 2, 2), sample("absent", 2, 2))
+    rows = table(score, "A", "B", "--level", "1")
+    assert [figures(row, "problems", "fast_1", "geometric_mean") for row in rows] == [[3, 0.33333, 2]] * 3
+    assert figures(table(score, "A")[1], "problems", "geometric_mean") == [4, 3]
+    assert all(
+        "does not depend on the inputs: 1_Op1." in score("A", "--format", form) for form in ("terminal", "latex")
+    )
+    publish_store(Store(Path("A")))
+    exported = Path("A/kernelbench/lazy_level1")
+    assert list(json.loads((exported / "eval_results.json").read_text())) == ["2"]
+    assert len(json.loads((exported / "eval_baseline.json").read_text())["level1"]) == 3
+
+
+def test_only_a_constant_answer_in_the_problems_current_version_leaves_it_out(score):
+    stored("A", record(train=500, audit=("zeros would pass",)))
+    assert figures(table(score, "A")[0], "problems", "fast_1", "geometric_mean") == [None] * 3
+    stored("A", record("b", problem_hash="fixed", audit=("the output does not depend on input 1",)))
+    assert figures(table(score, "A")[0], "problems", "fast_1", "geometric_mean") == [1, 1, 2]
+
+
 def test_failed_builds_on_a_machine_without_a_gpu_say_nothing_of_correctness(score):
     built = (Build("ops", "key", "split", True, False, 1, 1, ()),)
     waiting = [sample("m", number, None, Verdict.NEEDS_GPU, builds=built) for number in (1, 2, 3)]

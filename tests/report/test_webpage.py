@@ -83,7 +83,9 @@ def test_the_curve_reads_fast_p(visit):
 
 
 def test_best_of_each_is_one_figure(visit):
-    page = visit([record("safe", 2), record("risky", 32, verdict=Verdict.FRAGILE), record("other", 2, problem="q")])
+    records = [record("safe", 2), record("risky", 32, verdict=Verdict.FRAGILE), record("other", 2, problem="q")]
+    page = visit([*records, record("zeros", 900, problem="constant", audit=("zeros would pass",))])
+    assert page.inner_text("#not-scored").endswith("does not depend on the inputs: constant.")
     page.click("text=By model")
     titles = page.locator("#scores thead th").all_text_contents()
     in_the_table = page.locator(".model > *").nth(titles.index("geometric mean")).inner_text().split()[0]

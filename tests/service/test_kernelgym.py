@@ -77,3 +77,8 @@ def test_a_rejected_sample_has_no_speedup_and_no_null_that_the_client_would_trip
     assert (reply["correctness"], reply["speedup"], reply["kernel_runtime"]) == (False, 0, -1)
     assert "why" in reply["error_message"] and reply["error_code"].endswith("_ERROR")
     assert reply["metadata"]["verdict"] == verdict and set(COVERAGE) <= reply["metadata"].keys()
+
+
+def test_a_problem_with_a_constant_answer_gives_no_speedup():
+    reply = reply_to(record(train=50, audit=("zeros would pass",)))
+    assert (reply["correctness"], reply["speedup"], reply["metadata"]["audit"]) == (True, 0, ("zeros would pass",))

@@ -5,7 +5,7 @@ import hashlib
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -15,9 +15,10 @@ import jinja2
 from harness.record import Verdict
 from harness.report import wording
 from harness.report.page.content import embedded
-from harness.report.scores.rows import ALL_SOLUTIONS, columns_of, ks_for, level_of, rows_of, venue_of
+from harness.report.scores.rows import ALL_SOLUTIONS, columns_of, ks_for, left_out_remark, level_of, rows_of, venue_of
 from harness.report.scores.table import COUNTS
 from harness.results import scoring
+from harness.results.constant_answers import ProblemId, id_of
 from harness.results.entrants import Entrant
 from harness.results.excerpt import R, Result
 from harness.results.intervals import Estimate
@@ -35,11 +36,17 @@ Piece = Callable[[R], str]
 
 
 def render(
-    boards: Sequence[Board[R]], entrants: Sequence[Entrant], row: Piece[R], detail: Piece[R], texts: Piece[R]
+    boards: Sequence[Board[R]],
+    entrants: Sequence[Entrant],
+    constant: Set[ProblemId],
+    row: Piece[R],
+    detail: Piece[R],
+    texts: Piece[R],
 ) -> str:
     """`row`, `detail` and `texts` are the functions of those names in `content`, or cached versions of them.
 
-    Every row is included. Details, and then logs and sources, are added best row first until the size limit is reached.
+    The problems in `constant` are in no total. Every row is included.
+    Details, and then logs and sources, are added best row first until the size limit is reached.
     """
     venues: dict[str, list[Board[R]]] = defaultdict(list)
     for board in boards:
@@ -57,7 +64,7 @@ def render(
     data = {
         "verdicts": list(Verdict),
         "underTheFloor": wording.UNDER_THE_FLOOR,
-        "venues": [_venue(name, group, scored[name]) for name, group in venues.items()],
+        "venues": [_venue(name, group, scored[name], constant) for name, group in venues.items()],
     }
     script = "\n".join((_TEMPLATES / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     fixed: dict[str, Any] = {
@@ -96,9 +103,12 @@ def _as_many_as_fit(lines: Iterable[str], room: int) -> list[str]:
     return kept
 
 
-def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -> dict[str, Any]:
+def _venue(
+    name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant], constant: Set[ProblemId]
+) -> dict[str, Any]:
     """Boards that were measured alike."""
     current = [entry.record for board in boards if not board.outdated for entry in board.entries]
+    current = [record for record in current if id_of(record) not in constant]
     return {
         "name": name,
         "cpu": boards[0].device != "cuda",
@@ -106,6 +116,7 @@ def _venue(name: str, boards: Sequence[Board[R]], entrants: Sequence[Entrant]) -
         "best": scoring.geometric_mean_speedup(current),
         "curve": [] if boards[0].settings.check_only else _curve(current),
         "scores": _scores(entrants),
+        "leftOut": left_out_remark(entrants),
         "boards": [
             {
                 "problem": wording.one_line(board.problem),

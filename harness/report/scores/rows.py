@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from harness.report import wording
 from harness.results.entrants import Entrant
 from harness.results.intervals import Estimate
+from harness.results.ranking import natural
 from harness.results.scorecard import Rules, Scorecard, blank, most_samples, scorecard, usual_ks
 
 ALL_SOLUTIONS = "all solutions"
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,18 @@ def rows_of(folders: Mapping[str, Sequence[Entrant]], rules: Rules) -> list[Row]
 
 def venue_of(entrant: Entrant) -> str:
     return wording.venue(*entrant.conditions)
+
+
+def left_out_remark(entrants: Iterable[Entrant]) -> str:
+    """Empty if no problem was left out."""
+    if not (problems := {problem for entrant in entrants for problem in entrant.left_out}):
+        return ""
+    names = sorted((wording.one_line(problem.name) for problem in problems), key=natural)
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return (
+        "Left out of all scores alike, since the audit found that the answer does not depend on the inputs: "
+        f"{', '.join(names[:_MOST_NAMED])}{more}."
+    )
 
 
 def level_of(row: Row) -> str:

@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 
 from harness.errors import UsageError
 from harness.record import Record
+from harness.results.constant_answers import ProblemId
 from harness.results.excerpt import R
 from harness.results.kernelbench.recorded import EVAL_RESULTS, read_eval_results
 from harness.results.kernelbench.result import EVALUATOR, result_of
@@ -38,8 +39,14 @@ def baseline(record: Record) -> str:
     return json.dumps(times) if (times := result_of(record).ref_runtime_stats) else _NOT_TIMED
 
 
-def write_runs(folder: Path, all_runs: Sequence[Run[R]], entry_of: Part[R], baseline_of: Part[R]) -> None:
-    """One pair of files for each level of each run, in `kernelbench/<run>_level<L>/`.
+def write_runs(
+    folder: Path,
+    all_runs: Sequence[Run[R]],
+    entry_of: Part[R],
+    baseline_of: Part[R],
+    left_out: Set[ProblemId] = frozenset(),
+) -> None:
+    """One pair of files for each level of each run, in `kernelbench/<run>_level<L>/`, without the problems `left_out`.
 
     The format has no place for a level, so `folder` itself gets a copy only while its newest run has just one.
     A run that was measured in several ways is written as the one with the most samples, and of equals the newest.
@@ -49,7 +56,7 @@ def write_runs(folder: Path, all_runs: Sequence[Run[R]], entry_of: Part[R], base
     runs = {run.label: run for run in ordered}.values()
     if not runs:
         return
-    texts = {run.label: (_entries(run, entry_of), _baselines(run, baseline_of)) for run in runs}
+    texts = {run.label: (_entries(run, entry_of, left_out), _baselines(run, baseline_of, left_out)) for run in runs}
     for label, pair in texts.items():
         _write(folder / "kernelbench" / re.sub(r"[^\w.-]", "_", label), *pair)
     latest = max(runs, key=lambda run: run.created)
@@ -66,22 +73,22 @@ def _write(folder: Path, entries: str, baselines: str) -> None:
         write_if_changed(folder / EVAL_RESULTS, entries)
 
 
-def _entries(run: Run[R], entry_of: Part[R]) -> str:
+def _entries(run: Run[R], entry_of: Part[R], left_out: Set[ProblemId]) -> str:
     """One line for each sample."""
     entries = defaultdict(list)
     for sample, record in run.samples.items():
-        if text := entry_of(record):
+        if run.id_of(sample.problem_id) not in left_out and (text := entry_of(record)):
             entries[sample.problem_id].append(f"    {text}")
     return _object([f'  "{number}": [\n' + ",\n".join(own) + "\n  ]" for number, own in entries.items()]) + "\n"
 
 
-def _baselines(run: Run[R], baseline_of: Part[R]) -> str:
+def _baselines(run: Run[R], baseline_of: Part[R], left_out: Set[ProblemId]) -> str:
     """The script divides by the number of problems listed here: also those whose sample is missing or unjudged."""
     firsts = {sample.problem_id: record for sample, record in run.samples.items() if sample.sample_id == 0}
     times = []
     for number, file in run.problems.items():
         first = firsts.get(number)
-        if number not in run.firsts_measured_otherwise:
+        if number not in run.firsts_measured_otherwise and run.id_of(number) not in left_out:
             times.append(f"  {json.dumps(file)}: {baseline_of(first) if first else _NOT_TIMED}")
     return f'{{"level{run.level}": {_object(times)}}}\n'
 

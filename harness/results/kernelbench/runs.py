@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Generic
 
 from harness.errors import UsageError
+from harness.results.constant_answers import ProblemId
 from harness.results.excerpt import R, Result
 from harness.results.keys import Conditions, current_versions, key_of, measured_alike
 from harness.results.ranking import natural
@@ -36,9 +37,9 @@ class Run(Generic[R]):
     def label(self) -> str:
         return "_".join(filter(None, (self.name.replace("/", "_"), self.variant, f"level{self.level}")))
 
-    @cached_property
-    def first_samples(self) -> Sequence[R]:
-        return [record for sample, record in self.samples.items() if sample.sample_id == 0]
+    def id_of(self, number: int) -> ProblemId:
+        """Of one of its `problems`."""
+        return ProblemId(self.level, self.variant, self.problems[number].removesuffix(".py"))
 
     @property
     def is_partial(self) -> bool:

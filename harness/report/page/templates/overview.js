@@ -8,6 +8,7 @@ function drawTotals(venue) {
     ["Correct", whole(rows.filter((row) => row.verdict === "correct").length)],
     ["Best of each vs eager", venue.best ? ratio(venue.best) : "–"],
   ];
+  Object.assign($("#not-scored"), { textContent: venue.leftOut, hidden: !venue.leftOut });
   $("#totals").replaceChildren(
     ...totals.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))),
   );
