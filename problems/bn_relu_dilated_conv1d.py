@@ -261,34 +261,36 @@ class ModelNew(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm, conv = self.norm, self.conv
-        floats = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
-        if not x.is_cuda or any(t.device != x.device or t.dtype != torch.float32 for t in (x, conv.bias, *floats)):
-            raise RuntimeError("the input and the model must be float32 and on the same CUDA device")
-        if x.dim() != 3 or x.shape[1] != conv.in_channels or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (batch, {conv.in_channels}, length) input, got {tuple(x.shape)}")
-        if norm.training and x.numel() == conv.in_channels:
+        norm, conv, device, shape = self.norm, self.conv, x.get_device(), x.shape
+        bias, affine, running = conv.bias, (norm.weight, norm.bias), (norm.running_mean, norm.running_var)
+        for tensor in (x, bias, *affine, *running):
+            if not (tensor.is_cuda and tensor.get_device() == device and tensor.dtype == torch.float32):
+                raise RuntimeError("the input and the model must be float32 and on the same CUDA device")
+        if len(shape) != 3 or shape[1] != conv.in_channels or 0 in shape:
+            raise ValueError(f"expected a non-empty (batch, {conv.in_channels}, length) input, got {tuple(shape)}")
+        batch, channels, length = shape
+        if norm.training and batch * length == 1:
             raise ValueError("training needs more than one value per channel")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
-        x = x.contiguous()
-        batch, channels, length = x.shape
-        with torch.cuda.device(x.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            moments = running = (norm.running_mean, norm.running_var)
-            if norm.training:
-                norm.num_batches_tracked += 1
-                moments = x.new_empty(2, channels).unbind()
-                momentum = -1.0 if norm.momentum is None else norm.momentum
-                state = addresses(*moments, *running, norm.num_batches_tracked)
-                extension.batch_statistics(x.data_ptr(), *state, *x.shape, momentum, stream)
+        x, stream = x.contiguous(), torch._C._cuda_getCurrentRawStream(device)
+        moments = running
+        if norm.training:
+            batches_tracked = norm.num_batches_tracked.add_(1)
+            moments = (x.new_empty(channels), x.new_empty(channels))
+            momentum = -1.0 if norm.momentum is None else norm.momentum
+            extension.batch_statistics(*addresses(x, *moments, *running, batches_tracked), *shape, momentum, stream)
 
-            width = math.gcd(conv.dilation[0], conv.padding[0])  # the dilation, unless the kernel's size is even
-            image = x.new_empty(batch, math.ceil(length / width), width, channels).permute(0, 3, 1, 2)
-            sizes = (*x.shape, image.shape[2] * width)
-            extension.norm_relu(*addresses(x, *moments, norm.weight, norm.bias, image), *sizes, norm.eps, stream)
-            padding, dilation = (conv.padding[0] // width, 0), (conv.dilation[0] // width, 1)
-            branch = torch.conv2d(image, conv.weight[..., None], padding=padding, dilation=dilation)
-            branch = branch.float().contiguous(memory_format=torch.channels_last)
-            out = torch.empty_like(x)
-            extension.add_residual(*addresses(x, branch, conv.bias, out), *sizes, stream)
+        width = math.gcd(conv.dilation[0], conv.padding[0])  # the dilation, unless the kernel's size is even
+        rows = math.ceil(length / width)
+        image = x.new_empty(batch, rows, width, channels).permute(0, 3, 1, 2)
+        sizes = (*shape, rows * width)
+        extension.norm_relu(*addresses(x, *moments, *affine, image), *sizes, norm.eps, stream)
+        padding, dilation = (conv.padding[0] // width, 0), (conv.dilation[0] // width, 1)
+        branch = torch.conv2d(image, conv.weight.unsqueeze(-1), padding=padding, dilation=dilation)
+        branch = branch.float().contiguous(memory_format=torch.channels_last)
+        out = torch.empty_like(x)
+        extension.add_residual(*addresses(x, branch, bias, out), *sizes, stream)
         return out

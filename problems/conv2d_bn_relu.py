@@ -62,6 +62,7 @@ using Address = std::uintptr_t;
 constexpr unsigned WARP = 0xffffffffu;
 constexpr int CHANNELS = 64;
 constexpr int TAPS = 9;
+constexpr int MAX_WIDTH = 256;             // as _MAX_WIDTH below
 constexpr int STRIP = 64;                  // a warp computes one strip of positions for half of the channels
 constexpr int STRIPS = 2;                  // per block
 constexpr int TILE = STRIP * STRIPS;
@@ -344,6 +345,18 @@ static void check(cudaError_t status) {
     if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+// Lets the convolution use as much as the widest image needs. Only a change of device repeats the work.
+static void allow_shared_memory() {
+    static thread_local int last_device = -1;
+    int device;
+    check(cudaGetDevice(&device));
+    if (device == last_device) return;
+    const int bytes = Canvas{1, 1, MAX_WIDTH}.span() * PITCH * sizeof(uint4);
+    check(cudaFuncSetAttribute(convolve<true>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    check(cudaFuncSetAttribute(convolve<false>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    last_device = device;
+}
+
 size_t scratch_bytes(int batch, int height, int width) {
     const size_t strips = Canvas{batch, height, width}.tiles() * STRIPS;
     return sizeof(Scratch) + strips * (CHANNELS * sizeof(float2) + sizeof(int));
@@ -358,7 +371,7 @@ void forward(Address x, Address filters, Address weight, Address bias, Address r
     const auto queue = (cudaStream_t)stream;
     const auto kernel = training ? convolve<true> : convolve<false>;
     const int shared_bytes = canvas.span() * PITCH * sizeof(uint4);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    allow_shared_memory();
 
     pack_filters<<<CHANNELS, PACK_THREADS, 0, queue>>>((float*)filters, (Scratch*)scratch, norm.batches_tracked);
     kernel<<<canvas.tiles(), THREADS, shared_bytes, queue>>>((float*)x, (float*)out, (Scratch*)scratch, norm, canvas);
@@ -393,23 +406,24 @@ class ModelNew(nn.Module):
         self.norm = nn.BatchNorm2d(channels)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm, filters = self.norm, self.conv.weight.contiguous()
-        if not (x.is_cuda and x.device == filters.device and x.dtype == filters.dtype == torch.float32):
+        norm, filters, device, shape = self.norm, self.conv.weight.contiguous(), x.get_device(), x.shape
+        if not (x.is_cuda and device == filters.get_device() and x.dtype == filters.dtype == torch.float32):
             raise ValueError("the input and the module must be float32 and on the same GPU")
-        if x.dim() != 4 or x.shape[1] != _CHANNELS or x.shape[3] > _MAX_WIDTH or not 0 < x.numel() < 2**31:
-            raise ValueError(f"expected (N, {_CHANNELS}, H, W <= {_MAX_WIDTH}) under 2^31 elements, got {x.shape}")
-        batch, _, height, width = x.shape
+        if len(shape) != 4 or shape[1] != _CHANNELS or shape[3] > _MAX_WIDTH or not 0 < x.numel() < 2**31:
+            raise ValueError(f"expected (N, {_CHANNELS}, H, W <= {_MAX_WIDTH}) under 2^31 elements, got {shape}")
+        batch, _, height, width = shape
         if norm.training and batch * height * width == 1:
             raise ValueError("training needs more than one value per channel")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
-        assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
         x = x.contiguous()
         out = torch.empty_like(x)
         scratch = x.new_empty(_extension.scratch_bytes(batch, height, width), dtype=torch.uint8)
         state = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
         addresses = [tensor.data_ptr() for tensor in (x, filters, *state, out, scratch)]
         momentum = -1.0 if norm.momentum is None else norm.momentum
-        with torch.cuda.device(x.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            _extension.forward(*addresses, batch, height, width, norm.training, momentum, norm.eps, stream)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _extension.forward(*addresses, batch, height, width, norm.training, momentum, norm.eps, stream)
         return out

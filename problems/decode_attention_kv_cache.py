@@ -292,21 +292,30 @@ class ModelNew(nn.Module):
         self.register_buffer("lengths", torch.randint(window, 8 * window, (max_batch,)))
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        operands = [_aligned(t) for t in (query, key, value, self.query_norm.weight, self.key_norm.weight)]
-        operands += [self.keys, self.values]
-        if not all(t.is_cuda and t.device == query.device and t.dtype == torch.bfloat16 for t in operands):
-            raise ValueError("the inputs and the module must be bfloat16 and on the same GPU")
-        if not (self.keys.is_contiguous() and self.values.is_contiguous()):
+        # The modules' own dictionaries, because each `self.keys` or `norm.weight` costs the host most of a microsecond.
+        query_norm, key_norm = self._modules["query_norm"], self._modules["key_norm"]
+        keys, values, lengths = self._buffers["keys"], self._buffers["values"], self._buffers["lengths"]
+        query, key, value = _aligned(query), _aligned(key), _aligned(value)
+        weights = (_aligned(query_norm._parameters["weight"]), _aligned(key_norm._parameters["weight"]))
+        device, addresses = query.get_device(), []
+        for tensor in (query, key, value, *weights, keys, values):
+            if not (tensor.is_cuda and tensor.get_device() == device and tensor.dtype == torch.bfloat16):
+                raise ValueError("the inputs and the module must be bfloat16 and on the same GPU")
+            addresses.append(tensor.data_ptr())
+        if not (keys.is_contiguous() and values.is_contiguous()):
             raise ValueError("the cache is updated in place, and must be contiguous")
-        batch, (max_batch, kv_heads, window, _) = len(query), self.keys.shape
-        shapes = [(batch, heads, _HEAD_DIM) for heads in (_GROUP * kv_heads, kv_heads, kv_heads)]
-        if [query.shape, key.shape, value.shape] != shapes or not 0 < batch <= max_batch:
-            raise ValueError(f"expected the shapes {shapes}, with a batch of 1 to {max_batch}")
+        shape, (max_batch, kv_heads, window, _) = query.shape, keys.shape
+        batch = shape[0] if shape else 0
+        query_shape, kv_shape = (batch, _GROUP * kv_heads, _HEAD_DIM), (batch, kv_heads, _HEAD_DIM)
+        if not (shape == query_shape and key.shape == value.shape == kv_shape and 0 < batch <= max_batch):
+            raise ValueError(f"expected {query_shape}, {kv_shape} and {kv_shape}, with a batch of 1 to {max_batch}")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, query, key, value)
 
-        out = query.new_empty(query.shape)
+        out = torch.empty_like(query)
         scratch = query.new_empty(_extension.scratch_bytes(batch, kv_heads, window), dtype=torch.uint8)
-        addresses = [tensor.data_ptr() for tensor in (*operands, self.lengths, out, scratch)]
-        with torch.cuda.device(query.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            _extension.forward(*addresses, batch, kv_heads, window, self.query_norm.eps, self.key_norm.eps, stream)
+        addresses += (lengths.data_ptr(), out.data_ptr(), scratch.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _extension.forward(*addresses, batch, kv_heads, window, query_norm.eps, key_norm.eps, stream)
         return out

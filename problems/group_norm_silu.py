@@ -152,20 +152,27 @@ static void check(cudaError_t status) {
     if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-static size_t dynamic_shared_limit() {
+// Lets the kernels use all of a block's shared memory, and returns its size. Only a change of device repeats the work.
+static size_t allow_all_shared_memory() {
+    static thread_local int last_device = -1, limit;
     int device, bytes;
     check(cudaGetDevice(&device));
-    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-    return bytes - 1024;  // room for the static arrays
+    if (device != last_device) {
+        check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+        bytes -= 1024;  // room for the static arrays
+        check(cudaFuncSetAttribute(group_norm_silu<true>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+        check(cudaFuncSetAttribute(group_norm_silu<false>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+        last_device = device, limit = bytes;
+    }
+    return limit;
 }
 
 void forward(Address x, Address weight, Address bias, Address out, int batch, int groups, int group_channels,
              int plane, float eps, Address stream) {
     const size_t affine_bytes = group_channels * sizeof(float2), group_bytes = sizeof(float) * group_channels * plane;
-    const bool cached = affine_bytes + group_bytes <= dynamic_shared_limit();
+    const bool cached = affine_bytes + group_bytes <= allow_all_shared_memory();
     const auto kernel = cached ? group_norm_silu<true> : group_norm_silu<false>;
     const int shared_bytes = affine_bytes + (cached ? group_bytes : 0);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     kernel<<<batch * groups, THREADS, shared_bytes, (cudaStream_t)stream>>>(
         (float*)x, (float*)weight, (float*)bias, (float*)out, groups, group_channels, plane, eps);
     check(cudaGetLastError());
@@ -194,17 +201,20 @@ class ModelNew(nn.Module):
         self.norm = nn.GroupNorm(groups, channels)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm = self.norm
-        if not (x.is_cuda and x.device == norm.weight.device and x.dtype == norm.weight.dtype == torch.float32):
+        norm, device, shape = self.norm, x.get_device(), x.shape
+        weight = norm.weight
+        if not (x.is_cuda and device == weight.get_device() and x.dtype == weight.dtype == torch.float32):
             raise ValueError("the input and the module must be float32 and on the same GPU")
-        if x.dim() != 4 or x.shape[1] != norm.num_channels or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (N, {norm.num_channels}, H, W), got {x.shape}")
+        if len(shape) != 4 or shape[1] != norm.num_channels or 0 in shape:
+            raise ValueError(f"expected a non-empty (N, {norm.num_channels}, H, W), got {shape}")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
         x = _aligned(x)
         out = torch.empty_like(x)
-        batch, channels, height, width = x.shape
-        addresses = [tensor.data_ptr() for tensor in (x, norm.weight, norm.bias, out)]
+        batch, channels, height, width = shape
+        addresses = (x.data_ptr(), weight.data_ptr(), norm.bias.data_ptr(), out.data_ptr())
         sizes = (batch, norm.num_groups, channels // norm.num_groups, height * width)
-        with torch.cuda.device(x.device):
-            _extension.forward(*addresses, *sizes, norm.eps, torch.cuda.current_stream().cuda_stream)
+        _extension.forward(*addresses, *sizes, norm.eps, torch._C._cuda_getCurrentRawStream(device))
         return out

@@ -193,20 +193,26 @@ static void check(cudaError_t status) {
     if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-static size_t dynamic_shared_limit() {
+// Lets the kernel use all of a block's shared memory, and returns its size. Only a change of device repeats the work.
+static size_t allow_all_shared_memory() {
+    static thread_local int last_device = -1, limit;
     int device, bytes;
     check(cudaGetDevice(&device));
-    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-    return bytes - 1024;  // room for the static arrays
+    if (device != last_device) {
+        check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+        bytes -= 1024;  // room for the static arrays
+        check(cudaFuncSetAttribute(normalise_by_plane<true>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+        last_device = device, limit = bytes;
+    }
+    return limit;
 }
 
 void train(Address x, Address weight, Address bias, Address running_mean, Address running_var, Address out,
            Address moments, int batch, int channels, int size, float momentum, float eps, Address stream) {
     const auto queue = (cudaStream_t)stream;
-    const bool cached = size * sizeof(float) <= dynamic_shared_limit();
+    const bool cached = size * sizeof(float) <= allow_all_shared_memory();
     const auto kernel = cached ? normalise_by_plane<true> : normalise_by_plane<false>;
     const int shared_bytes = cached ? size * sizeof(float) : 0;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     kernel<<<batch * channels, TRAIN_THREADS, shared_bytes, queue>>>(
         (float*)x, (float*)weight, (float*)bias, (float*)out, (float2*)moments, channels, size, eps);
     track<<<channels, 32, 0, queue>>>((float2*)moments, (float*)running_mean, (float*)running_var, batch, momentum);
@@ -245,25 +251,29 @@ class ModelNew(nn.Module):
         self.norm = nn.InstanceNorm2d(channels, affine=True, track_running_stats=True)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm = self.norm
-        if not (x.is_cuda and x.device == norm.weight.device and x.dtype == norm.weight.dtype == torch.float32):
+        # The modules' own dictionaries, because each `self.norm` or `norm.weight` costs the host most of a microsecond.
+        norm = self._modules["norm"]
+        weight, bias = norm._parameters["weight"], norm._parameters["bias"]
+        mean, variance = norm._buffers["running_mean"], norm._buffers["running_var"]
+        device, shape = x.get_device(), x.shape
+        if not (x.is_cuda and device == weight.get_device() and x.dtype == weight.dtype == torch.float32):
             raise ValueError("the input and the module must be float32 and on the same GPU")
-        if x.dim() != 4 or x.shape[1] != norm.num_features or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (N, {norm.num_features}, H, W), got {x.shape}")
-        batch, channels, height, width = x.shape
+        if len(shape) != 4 or shape[1] != norm.num_features or 0 in shape:
+            raise ValueError(f"expected a non-empty (N, {norm.num_features}, H, W), got {shape}")
+        batch, channels, height, width = shape
         if norm.training and height * width == 1:
             raise ValueError("training needs more than one value per plane")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
-        assert norm.running_mean is not None and norm.running_var is not None
         x = _aligned(x)
         out = torch.empty_like(x)
-        addresses = [t.data_ptr() for t in (x, norm.weight, norm.bias, norm.running_mean, norm.running_var, out)]
-        sizes = (batch, channels, height * width)
-        with torch.cuda.device(x.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            if norm.training:
-                moments = x.new_empty(batch, channels, 2)
-                _extension.train(*addresses, moments.data_ptr(), *sizes, norm.momentum or 0.0, norm.eps, stream)
-            else:
-                _extension.infer(*addresses, *sizes, norm.eps, stream)
+        addresses = [tensor.data_ptr() for tensor in (x, weight, bias, mean, variance, out)]
+        sizes, stream = (batch, channels, height * width), torch._C._cuda_getCurrentRawStream(device)
+        if norm.training:
+            moments = x.new_empty(batch, channels, 2)
+            _extension.train(*addresses, moments.data_ptr(), *sizes, norm.momentum or 0.0, norm.eps, stream)
+        else:
+            _extension.infer(*addresses, *sizes, norm.eps, stream)
         return out

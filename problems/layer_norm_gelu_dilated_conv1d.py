@@ -170,7 +170,7 @@ void forward(Address x, Address norm_weight, Address norm_bias, Address taps, Ad
              int batch, int frames, int channels, int dilation, float eps, Address stream) {
     dilation = std::min(dilation, frames);  // from there on, both outer taps see only padding
     const int pieces = (frames - 1) / dilation / OUTPUTS + 1, shared_bytes = ROWS * channels * sizeof(float);
-    check(cudaFuncSetAttribute(norm_gelu_conv, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    static_assert(ROWS * MAX_COLUMNS * sizeof(float4) <= 48 * 1024, "more needs cudaFuncSetAttribute");
     norm_gelu_conv<<<batch * pieces * dilation, THREADS, shared_bytes, (cudaStream_t)stream>>>(
         (float4*)x, (float4*)norm_weight, (float4*)norm_bias, (float4*)taps, (float4*)conv_bias, (float4*)out, frames,
         channels / 4, dilation, pieces, eps);
@@ -205,17 +205,19 @@ class ModelNew(nn.Module):
         self.conv = nn.Conv1d(channels, channels, 3, padding=dilation, dilation=dilation, groups=channels)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm, conv = self.norm, self.conv
-        if not (x.is_cuda and x.device == norm.weight.device and x.dtype == norm.weight.dtype == torch.float32):
+        norm, conv, device, shape = self.norm, self.conv, x.get_device(), x.shape
+        weight = norm.weight
+        if not (x.is_cuda and device == weight.get_device() and x.dtype == weight.dtype == torch.float32):
             raise ValueError("the input and the module must be float32 and on the same GPU")
-        if x.dim() != 3 or x.shape[2] != conv.in_channels or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (batch, frames, {conv.in_channels}), got {x.shape}")
+        if len(shape) != 3 or shape[2] != conv.in_channels or 0 in shape:
+            raise ValueError(f"expected a non-empty (batch, frames, {conv.in_channels}), got {shape}")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
-        assert conv.bias is not None
-        operands = [_aligned(tensor) for tensor in (x, norm.weight, norm.bias, conv.weight, conv.bias)]
-        out = x.new_empty(x.shape)
-        addresses = [tensor.data_ptr() for tensor in (*operands, out)]
-        with torch.cuda.device(x.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            _extension.forward(*addresses, *x.shape, conv.dilation[0], norm.eps, stream)
+        operands = [_aligned(tensor) for tensor in (x, weight, norm.bias, conv.weight, conv.bias)]
+        out = torch.empty_like(operands[0])
+        addresses = [tensor.data_ptr() for tensor in operands]
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _extension.forward(*addresses, out.data_ptr(), *shape, conv.dilation[0], norm.eps, stream)
         return out

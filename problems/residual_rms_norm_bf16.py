@@ -3,6 +3,7 @@
 It has two inputs and two outputs, and its solution has a backward pass.
 """
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -232,6 +233,7 @@ _extension = load_inline(
 
 _MAX_HIDDEN_SIZE = 8192
 _BACKWARD_BLOCKS_PER_SM = 2
+_device_properties = functools.cache(torch.cuda.get_device_properties)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -245,11 +247,9 @@ def _add_and_normalise(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     x, residual, weight = _aligned(x), _aligned(residual), _aligned(weight)
     normed, total = torch.empty_like(x), torch.empty_like(x)
-    addresses = [tensor.data_ptr() for tensor in (x, residual, weight, normed, total)]
-    hidden, device = len(weight), x.get_device()
-    with torch.cuda.device(device):
-        stream = torch.cuda.current_stream(device).cuda_stream
-        _extension.forward(*addresses, rstd_address, x.numel() // hidden, hidden, eps, stream)
+    addresses = (x.data_ptr(), residual.data_ptr(), weight.data_ptr(), normed.data_ptr(), total.data_ptr())
+    hidden, stream = weight.numel(), torch._C._cuda_getCurrentRawStream(x.get_device())
+    _extension.forward(*addresses, rstd_address, x.numel() // hidden, hidden, eps, stream)
     return normed, total
 
 
@@ -258,7 +258,7 @@ class _AddRmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        rstd = x.new_empty(x.shape[:-1], dtype=torch.float32)
+        rstd = x.new_empty(x.numel() // weight.numel(), dtype=torch.float32)
         normed, total = _add_and_normalise(x, residual, weight, eps, rstd.data_ptr())
         ctx.save_for_backward(total, _aligned(weight), rstd)
         ctx.set_materialize_grads(False)
@@ -272,17 +272,16 @@ class _AddRmsNorm(torch.autograd.Function):
         if grad_normed is None:
             return grad_total, grad_total, None, None
         total, weight, rstd = ctx.saved_tensors
-        tokens, hidden = rstd.numel(), weight.numel()
-        multiprocessors = torch.cuda.get_device_properties(total.device).multi_processor_count
-        blocks = min(tokens, _BACKWARD_BLOCKS_PER_SM * multiprocessors)
+        tokens, hidden, device = rstd.numel(), weight.numel(), total.get_device()
+        blocks = min(tokens, _BACKWARD_BLOCKS_PER_SM * _device_properties(device).multi_processor_count)
 
         grad_normed, grad_total = _aligned(grad_normed), None if grad_total is None else _aligned(grad_total)
         grad_x, grad_weight = torch.empty_like(total), torch.empty_like(weight)
         partials = rstd.new_empty(blocks, hidden)
         tensors = (grad_normed, grad_total, total, weight, rstd, grad_x, partials, grad_weight)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        with torch.cuda.device(total.device):
-            _extension.backward(*addresses, tokens, hidden, blocks, torch.cuda.current_stream().cuda_stream)
+        stream = torch._C._cuda_getCurrentRawStream(device)  # autograd has made this device the current one
+        _extension.backward(*addresses, tokens, hidden, blocks, stream)
         return grad_x, grad_x, grad_weight, None
 
 
@@ -294,11 +293,19 @@ class ModelNew(nn.Module):
         self.norm = nn.RMSNorm(hidden_size, eps=1e-5, dtype=torch.bfloat16)
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        weight = self.norm.weight
-        if not all(t.is_cuda and t.device == x.device and t.dtype == torch.bfloat16 for t in (x, residual, weight)):
+        norm, device = self.norm, x.get_device()
+        weight = norm.weight
+        on_one_gpu = x.is_cuda and device == residual.get_device() == weight.get_device()
+        if not (on_one_gpu and x.dtype == residual.dtype == weight.dtype == torch.bfloat16):
             raise ValueError("the inputs and the module must be bfloat16 and on the same GPU")
-        if x.shape != residual.shape or x.shape[-1:] != weight.shape or x.numel() == 0:
-            raise ValueError(f"expected two equal, non-empty (..., {len(weight)}), got {x.shape} and {residual.shape}")
-        if not torch.is_grad_enabled():  # autograd's bookkeeping takes the host longer than the kernel takes the card
-            return _add_and_normalise(x, residual, weight, self.norm.eps)
-        return _AddRmsNorm.apply(x, residual, weight, self.norm.eps)
+        shape, hidden = x.shape, weight.numel()
+        if shape != residual.shape or not shape or shape[-1] != hidden or 0 in shape:
+            raise ValueError(f"expected two equal, non-empty (..., {hidden}), got {shape} and {residual.shape}")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x, residual)
+
+        # Autograd's bookkeeping takes the host longer than the kernel takes the card.
+        if torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad or residual.requires_grad):
+            return _AddRmsNorm.apply(x, residual, weight, norm.eps)
+        return _add_and_normalise(x, residual, weight, norm.eps)

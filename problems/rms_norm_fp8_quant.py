@@ -159,16 +159,21 @@ class ModelNew(nn.Module):
         self.norm = nn.RMSNorm(hidden_size, eps=1e-5, dtype=torch.bfloat16)
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, device = self.norm.weight, x.get_device()
+        norm, device = self.norm, x.get_device()
+        weight = norm.weight
         if not (x.is_cuda and device == weight.get_device() and x.dtype == weight.dtype == torch.bfloat16):
             raise ValueError("the input and the module must be bfloat16 and on the same GPU")
-        if x.shape[-1:] != weight.shape or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (..., {len(weight)}), got {x.shape}")
+        shape, hidden = x.shape, weight.numel()
+        if not shape or shape[-1] != hidden or 0 in shape:
+            raise ValueError(f"expected a non-empty (..., {hidden}), got {shape}")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
+
         x, weight = _aligned(x), _aligned(weight)
         codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-        scales = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-        addresses = [tensor.data_ptr() for tensor in (x, weight, codes, scales)]
-        with torch.cuda.device(device):
-            stream = torch.cuda.current_stream(device).cuda_stream
-            _extension.forward(*addresses, scales.numel(), len(weight), self.norm.eps, MIN_SCALE, stream)
+        scales = x.new_empty(*shape[:-1], 1, dtype=torch.float32)
+        addresses = (x.data_ptr(), weight.data_ptr(), codes.data_ptr(), scales.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _extension.forward(*addresses, scales.numel(), hidden, norm.eps, MIN_SCALE, stream)
         return codes, scales

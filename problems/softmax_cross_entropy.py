@@ -158,15 +158,18 @@ class ModelNew(nn.Module):
         self.ignore_index = ignore_index
 
     def forward(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        device, shape = logits.get_device(), logits.shape
         on_one_gpu = logits.is_cuda and logits.device == labels.device
         if not (on_one_gpu and logits.dtype == torch.float32 and labels.dtype == torch.int64):
             raise ValueError("expected float32 logits and int64 labels on the same GPU")
-        if logits.dim() != 2 or labels.shape != logits.shape[:1] or logits.numel() == 0:
-            raise ValueError(f"expected non-empty (N, vocabulary) and (N,), got {logits.shape} and {labels.shape}")
+        if len(shape) != 2 or labels.shape != (shape[0],) or 0 in shape:
+            raise ValueError(f"expected non-empty (N, vocabulary) and (N,), got {shape} and {labels.shape}")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, logits, labels)
 
         logits, labels = _aligned(logits), labels.contiguous()
-        losses = logits.new_empty(labels.shape)
-        addresses = [tensor.data_ptr() for tensor in (logits, labels, losses)]
-        with torch.cuda.device(logits.device):
-            _extension.forward(*addresses, *logits.shape, self.ignore_index, torch.cuda.current_stream().cuda_stream)
+        losses = logits.new_empty(shape[0])
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _extension.forward(logits.data_ptr(), labels.data_ptr(), losses.data_ptr(), *shape, self.ignore_index, stream)
         return losses

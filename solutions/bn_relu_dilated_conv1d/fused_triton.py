@@ -175,6 +175,11 @@ def convolve(
     add_residual(x_ptr + rows, out_ptr + rows, conv, row < CHANNELS, origin, length, PIECE)
 
 
+def ceil_div(a: int, b: int) -> int:
+    """On the host, `triton.cdiv` takes microseconds."""
+    return -(-a // b)
+
+
 class ModelNew(nn.Module):
     def __init__(self, channels: int, kernel_size: int, dilation: int) -> None:
         super().__init__()
@@ -185,15 +190,18 @@ class ModelNew(nn.Module):
         self.conv = nn.Conv1d(channels, channels, kernel_size, padding=span // 2, dilation=dilation)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm, conv = self.norm, self.conv
-        if x.dim() != 3 or x.shape[1] != conv.in_channels or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (batch, {conv.in_channels}, length) input, got {tuple(x.shape)}")
-        batch, channels, length = x.shape
+        norm, conv, device, shape = self.norm, self.conv, x.get_device(), x.shape
+        if len(shape) != 3 or shape[1] != conv.in_channels or 0 in shape:
+            raise ValueError(f"expected a non-empty (batch, {conv.in_channels}, length) input, got {tuple(shape)}")
+        batch, channels, length = shape
         if norm.training and batch * length == 1:
             raise ValueError("training needs more than one value per channel")
+        if x.is_cuda and device != torch.cuda.current_device():  # Triton's interpreter takes CPU tensors
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
-        x, taps = x.contiguous(), conv.kernel_size[0]
-        padded = triton.cdiv(channels, DEPTH.value) * DEPTH.value
+        x, taps, batches_tracked = x.contiguous(), conv.kernel_size[0], norm.num_batches_tracked
+        padded = ceil_div(channels, DEPTH.value) * DEPTH.value
         unit = 1 if length % 4 else 4  # the compiler sees length as units * UNIT, and vectorises when it may
         units, sizes = length // unit, {"UNIT": unit, "CHANNELS": channels, "PADDED": padded}
         packed = x.new_empty(channels, taps * padded, dtype=torch.float16)
@@ -202,20 +210,19 @@ class ModelNew(nn.Module):
         peak = x.new_empty(1, dtype=torch.float32)
         out = torch.empty_like(x)
 
-        with torch.cuda.device_of(x):
-            prepare[(channels,)](
-                x, conv.weight.contiguous(), norm.weight, norm.bias, norm.running_mean, norm.running_var,
-                norm.num_batches_tracked, packed, table, peak, batch, units,
-                -1.0 if norm.momentum is None else float(norm.momentum), norm.eps,
-                TRAINING=norm.training, TAPS=taps, ROW_BLOCK=triton.next_power_of_2(taps * padded),
-                **sizes, **STATISTICS,
-            )  # fmt: skip
-            tiles = batch * (padded // DEPTH.value) * triton.cdiv(length, ACTIVATE["POSITIONS"])
-            for rescale, programs in ((False, tiles), (True, RESCALE_PROGRAMS)):
-                activate[(programs,)](x, table, activations, peak, tiles, units, RESCALE=rescale, **sizes, **ACTIVATE)
-            tiles = batch * triton.cdiv(channels, CONVOLVE["ROWS"]) * triton.cdiv(length, CONVOLVE["POSITIONS"])
-            convolve[(tiles,)](
-                x, activations, packed, table, conv.bias, peak, norm.num_batches_tracked, out,
-                units, conv.dilation[0], int(norm.training), TAPS=taps, **sizes, **CONVOLVE,
-            )  # fmt: skip
+        prepare[(channels,)](
+            x, conv.weight.contiguous(), norm.weight, norm.bias, norm.running_mean, norm.running_var,
+            batches_tracked, packed, table, peak, batch, units,
+            -1.0 if norm.momentum is None else float(norm.momentum), norm.eps,
+            TRAINING=norm.training, TAPS=taps, ROW_BLOCK=1 << (taps * padded - 1).bit_length(),
+            **sizes, **STATISTICS,
+        )  # fmt: skip
+        tiles = batch * (padded // DEPTH.value) * ceil_div(length, ACTIVATE["POSITIONS"])
+        for rescale, programs in ((False, tiles), (True, RESCALE_PROGRAMS)):
+            activate[(programs,)](x, table, activations, peak, tiles, units, RESCALE=rescale, **sizes, **ACTIVATE)
+        tiles = batch * ceil_div(channels, CONVOLVE["ROWS"]) * ceil_div(length, CONVOLVE["POSITIONS"])
+        convolve[(tiles,)](
+            x, activations, packed, table, conv.bias, peak, batches_tracked, out,
+            units, conv.dilation[0], int(norm.training), TAPS=taps, **sizes, **CONVOLVE,
+        )  # fmt: skip
         return out

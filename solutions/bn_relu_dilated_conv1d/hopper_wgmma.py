@@ -51,27 +51,26 @@ class ModelNew(nn.Module):
         self.conv = nn.Conv1d(channels, channels, kernel_size, padding=span // 2, dilation=dilation)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm, conv = self.norm, self.conv
-        floats = (conv.weight, conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
-        if not x.is_cuda or any(t.device != x.device or t.dtype != torch.float32 for t in (x, *floats)):
-            raise RuntimeError("the input and the model must be float32 and on the same CUDA device")
-        if x.dim() != 3 or x.shape[1] != conv.in_channels or x.numel() == 0:
-            raise ValueError(f"expected a non-empty (batch, {conv.in_channels}, length) input, got {tuple(x.shape)}")
-        batch, channels, length = x.shape
+        norm, conv, device, shape = self.norm, self.conv, x.get_device(), x.shape
+        floats = (conv.weight.contiguous(), conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
+        for tensor in (x, *floats):
+            if not (tensor.is_cuda and tensor.get_device() == device and tensor.dtype == torch.float32):
+                raise RuntimeError("the input and the model must be float32 and on the same CUDA device")
+        if len(shape) != 3 or shape[1] != conv.in_channels or 0 in shape:
+            raise ValueError(f"expected a non-empty (batch, {conv.in_channels}, length) input, got {tuple(shape)}")
+        batch, channels, length = shape
         if norm.training and batch * length == 1:
             raise ValueError("training needs more than one value per channel")
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
-        x, weight, taps = x.contiguous(), conv.weight.contiguous(), conv.kernel_size[0]
+        x, taps = x.contiguous(), conv.kernel_size[0]
         out = torch.empty_like(x)
         workspace = x.new_empty(extension.workspace_bytes(channels, taps), dtype=torch.uint8)
-        with torch.cuda.device(x.device):
-            extension.forward(
-                *(t.data_ptr() for t in (x, out, weight, *floats[1:], norm.num_batches_tracked, workspace)),
-                *(batch, channels, length, taps, conv.dilation[0]),
-                norm.training,
-                -1.0 if norm.momentum is None else norm.momentum,
-                norm.eps,
-                self.allow_hopper,
-                torch.cuda.current_stream().cuda_stream,
-            )
+        addresses = [tensor.data_ptr() for tensor in (x, out, *floats, norm.num_batches_tracked, workspace)]
+        sizes = (batch, channels, length, taps, conv.dilation[0])
+        momentum = -1.0 if norm.momentum is None else norm.momentum
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        extension.forward(*addresses, *sizes, norm.training, momentum, norm.eps, self.allow_hopper, stream)
         return out

@@ -3,6 +3,7 @@
 The CUDA is in the folder of this name, and docs/fast-kernel.md explains the design.
 """
 
+import functools
 from pathlib import Path
 
 import torch
@@ -29,6 +30,7 @@ extension = load_inline(
     no_implicit_headers=True,
     with_pytorch_error_handling=False,
 )
+device_properties = functools.cache(torch.cuda.get_device_properties)
 
 
 class ModelNew(nn.Module):
@@ -40,27 +42,42 @@ class ModelNew(nn.Module):
         self.norm = nn.BatchNorm2d(channels)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        norm, filters = self.norm, self.conv.weight
-        if not (x.is_cuda and x.device == filters.device and x.dtype == filters.dtype == torch.float32):
+        # The modules' own dictionaries, because each `self.norm` or `norm.weight` costs the host most of a microsecond.
+        conv, norm = self._modules["conv"], self._modules["norm"]
+        filters, parameters, buffers = conv._parameters["weight"], norm._parameters, norm._buffers
+        device, shape = x.get_device(), x.shape
+        if not (x.is_cuda and device == filters.get_device() and x.dtype == filters.dtype == torch.float32):
             raise ValueError("the input and the module must be float32 and on the same GPU")
-        card = torch.cuda.get_device_properties(x.device)
-        fits = x.dim() == 4 and x.shape[1] == len(filters) == 64 and extension.fits(*x.shape[2:])
+        card = device_properties(device)
+        fits = len(shape) == 4 and shape[1] == filters.shape[0] == 64 and extension.fits(shape[2], shape[3])
         if not (card.major == 9 and fits and 64 < x.numel() < 2**31):
-            return torch.relu(norm(self.conv(x)))
+            return torch.relu(norm(conv(x)))
+        if device != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return ModelNew.forward(self, x)
 
         x, filters = x.contiguous(), filters.contiguous()
         if x.data_ptr() % 16:  # a tensor map needs that alignment
             x = x.clone()
         out, scratch = torch.empty_like(x), x.new_empty(extension.scratch_bytes(), dtype=torch.uint8)
-        state = (norm.weight, norm.bias, norm.running_mean, norm.running_var)
-        with torch.cuda.device(x.device):
-            extension.forward(
-                *(tensor.data_ptr() for tensor in (x, filters, *state, out, norm.num_batches_tracked, scratch)),
-                *(len(x), *x.shape[2:]),
-                norm.training,
-                -1.0 if norm.momentum is None else norm.momentum,
-                norm.eps,
-                card.multi_processor_count,
-                torch.cuda.current_stream().cuda_stream,
-            )
+        batch, _, height, width = shape
+        extension.forward(
+            x.data_ptr(),
+            filters.data_ptr(),
+            parameters["weight"].data_ptr(),
+            parameters["bias"].data_ptr(),
+            buffers["running_mean"].data_ptr(),
+            buffers["running_var"].data_ptr(),
+            out.data_ptr(),
+            buffers["num_batches_tracked"].data_ptr(),
+            scratch.data_ptr(),
+            batch,
+            height,
+            width,
+            norm.training,
+            -1.0 if norm.momentum is None else norm.momentum,
+            norm.eps,
+            card.multi_processor_count,
+            torch._C._cuda_getCurrentRawStream(device),
+        )
         return out

@@ -64,10 +64,13 @@ CUtensorMap input_map(const Call& call) {
 }
 
 void launch(const Call& call, int device, cudaStream_t stream) {
-  int processors;
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device), "counting multiprocessors");
-  check(cudaFuncSetAttribute(conv_hopper, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-        "reserving shared memory");
+  static thread_local int last_device = -1, processors;
+  if (device != last_device) {
+    check(cudaFuncSetAttribute(conv_hopper, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+          "reserving shared memory");
+    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device), "counting multiprocessors");
+    last_device = device;
+  }
   const int strips = ceil_div(min(call.dilation, call.length), kWidth);
   const int tiles = call.batch * ceil_div(call.length, call.dilation);
   // The fewest walks that finish in the same time: each extra one reads two more tiles.

@@ -40,6 +40,18 @@ static void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+// Only a change of device repeats the work.
+static void allow_shared_memory() {
+  static thread_local int last_device = -1;
+  int device;
+  check(cudaGetDevice(&device));
+  if (device == last_device) return;
+  check(cudaFuncSetAttribute(convolve<Output<false>>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  check(cudaFuncSetAttribute(convolve<Statistics>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  check(cudaFuncSetAttribute(convolve<Output<true>>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  last_device = device;
+}
+
 static CUtensorMap input_map(const Call& call) {
   static const auto encode = [] {
     void* entry = nullptr;
@@ -59,7 +71,6 @@ static CUtensorMap input_map(const Call& call) {
 
 template <class Epilogue>
 static void launch(const Call& call, const CUtensorMap& map, int processors, cudaStream_t stream) {
-  check(cudaFuncSetAttribute(convolve<Epilogue>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const dim3 grid(std::min(processors, call.batch * call.tiles_per_image()));
@@ -80,6 +91,7 @@ void forward(uintptr_t x, uintptr_t filters, uintptr_t gamma, uintptr_t beta, ui
   const Call call = {floats(x), floats(filters), floats(gamma), floats(beta), floats(running_mean), floats(running_var),
                      floats(out), reinterpret_cast<long long*>(batches_tracked), reinterpret_cast<Scratch*>(scratch),
                      batch, height, width, momentum, eps, ~0u / (width + 1) + 1};
+  allow_shared_memory();
   const CUtensorMap map = input_map(call);
   pack_filters<<<kChannels, 32, 0, stream>>>(call, training);
   check(cudaGetLastError());
