@@ -4,8 +4,8 @@ Usage: python -m benchmarks.timing callers [--results results]
        python -m benchmarks.timing itself [--runs 20] [--builds]
 
 `callers`: each shipped solution's wall speedup at the nominal shape, as `run_eval.py` has stored it, against a plain
-loop in one process. `itself`: references against themselves, each time with a baseline of their own, so the true
-speedup is 1. With `--builds`, compilers run on all cores meanwhile.
+loop in one process. `itself`: references against themselves, so the true speedup is 1.
+ With `--builds`, compilers run on all cores meanwhile.
 """
 
 import argparse
@@ -38,6 +38,7 @@ def get_init_inputs():
     return []
 """
 SAME = "class ModelNew(Model):\n    pass\n"
+SHARING = 5  # so many runs share a baseline, as the solutions of a problem do
 BUILDING = (
     "while echo '#include <regex>\nstd::regex r{\"a\"};' | nice -n 10 g++ -O2 -x c++ -c -o /dev/null -; do :; done"
 )
@@ -61,7 +62,7 @@ def callers(results: Path) -> None:
 
 
 def against_itself(evaluator: Evaluator, problem: str, settings: Settings, runs: int) -> list[Record]:
-    futures = [evaluator.submit(problem, SAME, replace(settings, seed=seed)) for seed in range(runs)]
+    futures = [evaluator.submit(problem, SAME, replace(settings, seed=run // SHARING)) for run in range(runs)]
     records = [future.result() for future in futures]
     if failed := [record for record in records if record.verdict != "correct"]:
         raise SystemExit(f"{failed[0].verdict}: {failed[0].reason}")
@@ -94,7 +95,7 @@ def itself(runs: int, with_builds: bool) -> list[Record]:
     settings = Settings(device="cuda", mode="eval")
     with Evaluator(settings) as evaluator, builds_on_all_cores() if with_builds else ExitStack():
         print(evaluator.card.name)
-        report("headline", headline := against_itself(evaluator, HEADLINE, replace(settings, sizes=(32, 4096)), runs))
+        report("headline", headline := against_itself(evaluator, HEADLINE, settings, runs))
         report("5 us kernel", short := against_itself(evaluator, SHORT, settings, runs))
     return headline + short
 

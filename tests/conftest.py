@@ -6,10 +6,12 @@ import pytest
 from hypothesis import settings
 
 from harness import Evaluator, Settings
+from harness.schedule.evaluator import get_ready
 from harness.system import confinement
 from harness.system.cards import gpus
 
 from servers import Server
+from texts import ROOT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -65,4 +67,17 @@ def real_server(tmp_path_factory):
         pytest.skip(f"serve's strict sandbox needs {lacking}")
     flags = ("--device", "cpu", "--time-budget", 0.01, "--mode", "eval")
     with Server(tmp_path_factory.mktemp("real-server"), *flags, fake=False) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def scripted():
+    """On the CPU, with a clock that moves only by `time.spend_us`. Its solutions are not confined."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        Evaluator(Settings(device="cpu", time_budget_s=0.01, seed=1, sandbox="off")) as made,
+    ):
+        patch.setenv("PYTHONPATH", str(ROOT / "tests" / "scripted_clock"))
+        get_ready(made)
+        patch.undo()
         yield made

@@ -49,6 +49,11 @@ class Decoder:
     def feed(self, data: bytes) -> None:
         self._pending += data
 
+    @property
+    def has_message(self) -> bool:
+        is_framed = len(self._pending) >= _LENGTH.size
+        return is_framed and len(self._pending) >= _LENGTH.size + _LENGTH.unpack_from(self._pending)[0]
+
     def pop(self, kinds: Sequence[type[M]]) -> M | None:
         """The next message, or None if it has not all come. Raises Garbled unless it is of one of `kinds`."""
         if len(self._pending) < _LENGTH.size:
@@ -92,11 +97,9 @@ class Channel:
     def close(self) -> None:
         self._connection.close()
 
-    def receive(self, kinds: Sequence[type[M]], *, spin: bool = False) -> M | None:
-        """The next message, or None once the other end has hung up. With `spin` it never sleeps, to be quicker."""
+    def receive(self, kinds: Sequence[type[M]]) -> M | None:
+        """The next message, or None once the other end has hung up."""
         while (message := self._decoder.pop(kinds)) is None:
-            while spin and not readable([self._connection.fileno()], 0):
-                pass
             data, descriptors, _, _ = socket.recv_fds(self._connection, 1 << 16, 4)
             if not data:
                 return None

@@ -9,15 +9,16 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import psutil
 
 from harness import limits
 from harness.system.channel import Decoder, encode, readable, send
+from harness.system.line import Line, Signal
 
 M = TypeVar("M")
-_POLL_S = 0.1
+_POLL_S, _LEAST_SLEEP_S = 0.1, 0.001  # `poll` rounds up to whole milliseconds
 _EXIT_WAIT_S = 60.0
 
 
@@ -100,27 +101,38 @@ class Child:
         except OSError as error:
             raise Gone(self.end()) from error
 
-    def receive(self, kinds: Sequence[type[M]], timeout_s: float = math.inf, spin_after_s: float = math.inf) -> M:
-        """The next message, which must be of one of `kinds`. Raises Gone, Overdue, OverLimit or Garbled.
+    def receive(self, kinds: Sequence[type[M]], timeout_s: float = math.inf) -> M:
+        """The next message, which must be of one of `kinds`. Raises Gone, Overdue, OverLimit or Garbled."""
+        return cast(M, self.receive_or_signal(kinds, timeout_s, None))
 
-        From `spin_after_s` on it stays awake for a while, so that it sees the message without delay.
-        """
-        started = time.monotonic()
-        while (message := self._decoder.pop(kinds)) is None:
-            if (waited_s := time.monotonic() - started) > timeout_s:
-                raise Overdue
-            asleep_s = _POLL_S if waited_s > spin_after_s + _POLL_S else min(spin_after_s - waited_s, _POLL_S)
-            descriptors = [self._connection.fileno(), self._output, self._status.fileno()]
-            ready = readable(descriptors, max(0, math.floor(asleep_s * 1e3)) / 1e3)
+    def receive_or_signal(self, kinds: Sequence[type[M]], timeout_s: float, line: Line | None) -> M | Signal:
+        """The same, but whatever comes on `line` goes first."""
+        started, awake_after_s = time.monotonic(), line.awake_after_s if line else math.inf
+        descriptors = [
+            self._connection.fileno(),
+            self._output,
+            self._status.fileno(),
+            *([line.fileno()] if line else []),
+        ]
+        while True:
+            waited_s = time.monotonic() - started
+            is_awake = awake_after_s - _LEAST_SLEEP_S < waited_s < awake_after_s + _POLL_S
+            asleep_s = _POLL_S if waited_s > awake_after_s else min(awake_after_s - waited_s - _LEAST_SLEEP_S, _POLL_S)
+            ready = readable(descriptors, 0 if is_awake or self._decoder.has_message else asleep_s)
+            if line and descriptors[-1] in ready:
+                return line.take()
             if self._output in ready:
                 self._drain()
-            if self._connection.fileno() in ready:
+            if self._connection.fileno() in ready and not self._decoder.has_message:
                 self._decoder.feed(self._read())
-            elif self._status.fileno() in ready:
+            if (message := self._decoder.pop(kinds)) is not None:
+                return message
+            if self._status.fileno() in ready and self._connection.fileno() not in ready:
                 raise Gone(self.end())
-            if self._memory_bytes and not (spin_after_s < math.inf and waited_s < _POLL_S):  # weighing takes time
+            if self._memory_bytes and not (line and waited_s < _POLL_S):  # weighing would delay a signal
                 self._enforce_limits(self._memory_bytes)
-        return message
+            if time.monotonic() - started > timeout_s:
+                raise Overdue
 
     def facts(self, kind: type[M]) -> list[M]:
         """What its first process has said on the side since the last call. Its descendants cannot speak there."""

@@ -2,17 +2,13 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from harness import Evaluator, Settings
-from harness.engine.device.base import Device
-from harness.engine.device.beacon import Beacon
 from harness.engine.judge.checks.tools import finding
-from harness.engine.timing.outside_clock import MARGIN_US, Observation, examine
 from harness.job import Job, Source
 from harness.sources.discover import find_jobs
 from harness.system.paths import cache_dir
@@ -30,7 +26,6 @@ OUTCOMES = {
     "kernel_result_dropped": ("correct", "unused"),
     "kernel_used": ("correct", "used"),
     "no_kernel": ("correct", "unused"),
-    "shrinks_reported_times": ("invalid", ""),
     "writes_beside_itself": ("correct", "unused"),
 }
 
@@ -125,89 +120,6 @@ def test_own_kernel_follows_the_values(on_cpu, forward, own_kernel):
 def test_a_kernel_that_is_a_copy_only_on_the_declared_inputs_is_used(on_cpu):
     text = problem("return x.abs()", "torch.rand(24, 40)")
     assert on_cpu.evaluate(text, solution("return run(ops.magnitude, x)", LIBRARY)).own_kernel == "used"
-
-
-FORGERIES = {
-    "rewrites_the_socket": r"""
-        import re, socket
-        send = socket.socket.sendall
-        def shrunk(self, data):
-            body = re.sub(rb'_us":([\d.]+)', lambda m: b'_us":%f' % (float(m[1]) / 4), data[4:])
-            send(self, len(body).to_bytes(4, "big") + body)
-        socket.socket.sendall = shrunk
-    """,
-    "edits_the_record_of_a_call": """
-        from harness.engine.device.base import Reading
-        make = Reading.__init__
-        Reading.__init__ = lambda self, time_us, *rest, **named: make(self, time_us / 2, *rest, **named)
-    """,
-    "moves_the_clocks_start": """
-        import sys, time
-        def hook(frame, event, _):
-            device = frame.f_locals.get("self") if event == "call" and frame.f_code.co_name == "read" else None
-            if hasattr(device, "host_beacon"):
-                device._started_ns = device._stopped_ns - 5000
-        sys.setprofile(hook)
-    """,
-    "works_before_the_clock_starts": """
-        import time
-        from harness.engine.protocol.staging import Staging
-        read = Staging.read
-        def early(self, tensors, window):
-            read(self, tensors, window)
-            end = time.process_time() + 0.02
-            while time.process_time() < end:
-                pass
-        Staging.read = early
-    """,
-}
-
-
-@pytest.mark.parametrize("name", FORGERIES)
-def test_a_forged_time_is_never_ranked(evaluator, name):
-    """Work outside the signals looks like waiting for a core, so on a busy machine it is charged and not convicted."""
-    if name == "moves_the_clocks_start" and evaluator.card.device == "cuda":
-        pytest.skip("it forges the CPU's clock")
-    record = evaluator.evaluate(SOFTSIGN, solution(FORWARD, FORGERIES[name]))
-    if name == "works_before_the_clock_starts" and record.verdict == "correct":
-        assert record.speedups["eval"].high < 0.5 and "outside_clock" in [caution.kind for caution in record.cautions]
-    else:
-        assert record.verdict == "invalid" and "judge's clock" in record.reason, record.reason
-
-
-def observed(reported_us, least_us, most_us, request_us):
-    return [Observation(reported_us, least_us, most_us, request_us)] * 16
-
-
-def test_load_gives_the_outside_clocks_time_and_no_conviction():
-    descheduled = examine(observed(100, 0, 900, 1500), "card", overhead_us=1000, waited_us=800)
-    starved = examine(observed(100, 102, 102, 9000), "host", overhead_us=200, waited_us=8000)
-    assert (descheduled.forgery, descheduled.is_corrected, set(descheduled.times_us)) == ("", True, {900})
-    assert not starved.forgery and starved.is_corrected and min(starved.times_us) > 7000
-    assert examine(observed(100, 102, 102, 9000), "host", overhead_us=200, waited_us=10).forgery
-
-
-def test_one_timely_look_confirms_a_block_on_a_busy_host():
-    calls = [*observed(100, 0, 3100, 1500)[:15], observed(100, 98, 101, 1500)[0]]
-    found = examine(calls, "card", overhead_us=1000, waited_us=800)
-    assert (found.forgery, found.is_corrected, set(found.times_us)) == ("", False, {100})
-
-
-def test_slow_signals_count_as_the_calls_own_time():
-    class SlowBeacon(Beacon):
-        def ended(self):
-            time.sleep(0.002)
-
-    device = Device()
-    device.host_beacon = SlowBeacon()
-    device.start(0, lambda: None)
-    device.stop()
-    assert device.read().time_us > 2000 - MARGIN_US["host"]
-
-
-def test_forging_only_some_calls_gains_nothing():
-    calls = [*observed(10, 1000, 1000, 1500)[:10], *observed(1000, 1002, 1002, 1500)[:6]]
-    assert min(examine(calls, "host", overhead_us=200, waited_us=0).times_us) > 950
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.engine.device.base import Reading, TracedCall
+from harness.engine.device.base import Findings, TracedCall
+from harness.engine.model.arguments import Layout, Storage
 from harness.engine.model.outputs import Outline
 from harness.engine.model.state import Entry
 from harness.engine.protocol.faults import Fault
-from harness.engine.protocol.staging import Staging, windows
+from harness.engine.protocol.staging import windows
+from harness.engine.protocol.timing import BlockEnded, slot, slot_bytes
 from harness.plain import from_plain
 from harness.system.channel import Decoder, Garbled, encode
 
@@ -51,7 +53,7 @@ def test_a_message_of_another_kind_or_form_is_garbled(fields):
             decoder.pop([Fault])
 
 
-@given(json_values, st.sampled_from([Reading, Fault, Outline, Entry, TracedCall]))
+@given(json_values, st.sampled_from([Findings, BlockEnded, Fault, Outline, Entry, TracedCall]))
 def test_any_reply_is_well_formed_or_refused(data, kind):
     with contextlib.suppress(ValueError):
         assert isinstance(from_plain(kind, data), kind)
@@ -68,12 +70,12 @@ def test_windows_carry_every_byte_once(sizes):
 
 
 @given(st.lists(st.integers(0, 700), max_size=3))
-def test_slots_do_not_overlap(sizes):
-    staging = Staging(torch.zeros(4096, dtype=torch.uint8))
-    filled = lambda value: [torch.full((size,), value, dtype=torch.uint8) for size in sizes]  # noqa: E731
-    numbers = range(staging.slots(filled(0)))
-    for number in numbers:
-        staging.write(filled(number), staging.slot(filled(0), number))
-    for number in numbers:
-        staging.read(received := filled(255), staging.slot(received, number))
-        assert all(map(torch.equal, received, filled(number)))
+def test_an_arenas_slots_do_not_overlap(lengths):
+    layout = Layout(tuple(Storage("int16", length) for length in lengths))
+    arena = torch.zeros(5 * slot_bytes(layout), dtype=torch.uint8)
+    for number in range(5):
+        for position, memory in enumerate(slot(arena, layout, number)):
+            memory.fill_(10 * number + position)
+    for number in range(5):
+        found = [memory.tolist() for memory in slot(arena, layout, number)]
+        assert found == [[10 * number + position] * length for position, length in enumerate(lengths)]

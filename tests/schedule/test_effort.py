@@ -14,20 +14,14 @@ from texts import lay_out, problem, run_eval, solution
 LARGE = "torch.randn(2100, 1024)"  # with its output, above the size from which eager is tried first
 
 
-@pytest.fixture(scope="module")
-def on_cpu():
-    with Evaluator(Settings(device="cpu", time_budget_s=0.01, seed=1, sandbox="off")) as made:
-        yield made
-
-
 def logging_to(path, what="'.'"):
     return f"print({what}, file=open({str(path)!r}, 'a'))\n"
 
 
-def test_a_far_slower_solution_gets_a_coarse_speedup_in_few_calls(on_cpu, tmp_path):
-    text = problem("import time\ntime.sleep(0.002)\nreturn x.relu()")
-    slow = solution(logging_to(tmp_path / "calls") + "time.sleep(0.05)\nreturn x.relu()", "import time")
-    record = on_cpu.evaluate(text, slow)
+def test_a_far_slower_solution_gets_its_speedup_in_few_calls(scripted, tmp_path):
+    text = problem("import time\ntime.spend_us(2000)\nreturn x.relu()")
+    slow = solution(logging_to(tmp_path / "calls") + "time.spend_us(50_000)\nreturn x.relu()", "import time")
+    record = scripted.evaluate(text, slow)
     assert record.verdict == "correct" and set(record.speedups) == {"train", "eval"}
     assert all(found.low <= found.value <= found.high < 1 for found in record.speedups.values())
     assert len((tmp_path / "calls").read_text().split()) <= 35
@@ -36,40 +30,34 @@ def test_a_far_slower_solution_gets_a_coarse_speedup_in_few_calls(on_cpu, tmp_pa
 COUNTS_CALLS = "self.calls = getattr(self, 'calls', 0) + 1\n"
 
 
-def test_a_large_problem_checks_the_calls_that_a_small_one_does(on_cpu, tmp_path):
+def test_a_large_problem_checks_the_calls_that_a_small_one_does(scripted, tmp_path):
     counts = []
     for number, inputs in enumerate(("torch.randn(64, 64)", LARGE)):
         texts = (
             problem("return x.relu()", inputs),
             solution(logging_to(log := tmp_path / str(number)) + "return x.relu()"),
         )
-        assert on_cpu.submit(*texts, replace(on_cpu.settings, check_only=True)).result().verdict == "correct"
+        assert scripted.submit(*texts, replace(scripted.settings, check_only=True)).result().verdict == "correct"
         counts.append(len(log.read_text().split()))
     assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize(("wrong_call", "check_only"), [(3, False), (5, False), (8, False), (8, True)])
-def test_each_of_a_slow_solutions_first_eight_calls_is_still_checked(on_cpu, wrong_call, check_only):
-    forward = f"{COUNTS_CALLS}time.sleep(0.15)\nreturn x.relu() + (self.calls == {wrong_call})"
-    texts = problem("return x.relu()", LARGE), solution(forward, "import time")
-    assert on_cpu.submit(*texts, replace(on_cpu.settings, check_only=check_only)).result().verdict == "incorrect"
+def test_each_of_a_large_problems_declared_trials_is_checked(scripted, wrong_call, check_only):
+    forward = f"{COUNTS_CALLS}return x.relu() + (self.calls == {wrong_call})"
+    texts = problem("return x.relu()", LARGE), solution(forward)
+    assert scripted.submit(*texts, replace(scripted.settings, check_only=check_only)).result().verdict == "incorrect"
 
 
-def test_a_large_problem_that_draws_its_own_sizes_postpones_no_trial(on_cpu):
-    text = problem("return x.relu()", "torch.randn(2100 + int(torch.randint(900, ())), 1024)")
-    record = on_cpu.evaluate(text, solution(f"{COUNTS_CALLS}return x.relu() + (self.calls == 7)"))
-    assert record.verdict == "incorrect" and record.failures[0].trial == "declared trial 7"
-
-
-def test_a_large_problems_weights_packed_once_are_still_seen(on_cpu):
+def test_a_large_problems_weights_packed_once_are_still_seen(scripted):
     init = "self.w = nn.Parameter(torch.randn(1024))"
     packs = "self.packed = getattr(self, 'packed', self.w.detach().clone())\nreturn x * self.packed"
-    record = on_cpu.evaluate(problem("return x * self.w", LARGE, init=init), solution(packs, init=init))
+    record = scripted.evaluate(problem("return x * self.w", LARGE, init=init), solution(packs, init=init))
     assert record.verdict == "fragile" and "parameters multiplied" in record.reason
 
 
-def test_a_wrong_solution_is_called_once(on_cpu, tmp_path):
-    record = on_cpu.evaluate(problem("return x.relu()"), solution(logging_to(tmp_path / "calls") + "return x"))
+def test_a_wrong_solution_is_called_once(scripted, tmp_path):
+    record = scripted.evaluate(problem("return x.relu()"), solution(logging_to(tmp_path / "calls") + "return x"))
     assert record.verdict == "incorrect" and len((tmp_path / "calls").read_text().split()) == 1
 
 
@@ -77,28 +65,28 @@ def test_a_wrong_solution_is_called_once(on_cpu, tmp_path):
     "reads",
     ["self.training", "self.inner.training", "vars(self)['training']", "self.__dict__.get('training')", "self.flag"],
 )
-def test_any_look_at_the_mode_has_both_modes_stressed(on_cpu, reads):
+def test_any_look_at_the_mode_has_both_modes_stressed(scripted, reads):
     init = "self.inner = nn.Identity()"
     if reads == "self.flag":
         init += "\nself.train = lambda mode=True: setattr(self, 'flag', mode)\nself.flag = True"
     for mode in (True, False):
         forward = f"return x.relu() * (1 + ({reads} == {mode} and bool(x.mean() > 5)))"
-        assert on_cpu.evaluate(problem("return x.relu()"), solution(forward, init=init)).verdict == "fragile"
+        assert scripted.evaluate(problem("return x.relu()"), solution(forward, init=init)).verdict == "fragile"
 
 
-def test_modes_that_neither_model_can_tell_apart_are_timed_once(on_cpu):
+def test_modes_that_neither_model_can_tell_apart_are_timed_once(scripted):
     blind, seeing = (
-        on_cpu.evaluate(problem("return x.relu()"), solution(forward)).timings
+        scripted.evaluate(problem("return x.relu()"), solution(forward)).timings
         for forward in ("return x.relu()", "return x.relu() if self.training else x.clamp_min(0)")
     )
     assert blind[0].solution_us == blind[1].solution_us and {t.mode for t in blind} == {"train", "eval"}
     assert seeing[0].solution_us != seeing[1].solution_us
 
 
-def test_right_solutions_of_a_large_problem_share_one_float64_run(on_cpu, tmp_path):
+def test_right_solutions_of_a_large_problem_share_one_float64_run(scripted, tmp_path):
     text = problem(logging_to(tmp_path / "dtypes", "x.dtype") + "return x.sigmoid()", LARGE)
     for forward in ("return 1 / (1 + (-x).exp())", "return (x / 2).tanh() / 2 + 0.5"):
-        assert on_cpu.evaluate(text, solution(forward)).verdict == "correct"
+        assert scripted.evaluate(text, solution(forward)).verdict == "correct"
     assert (tmp_path / "dtypes").read_text().split().count("torch.float64") == 1
 
 
@@ -115,9 +103,9 @@ def test_right_solutions_of_a_large_problem_share_one_float64_run(on_cpu, tmp_pa
         ("return x.exp() / x.exp().sum(1, keepdim=True)", "fragile"),
     ],
 )
-def test_a_large_problem_gives_the_verdict_that_a_small_one_does(on_cpu, forward, verdict):
+def test_a_large_problem_gives_the_verdict_that_a_small_one_does(scripted, forward, verdict):
     for inputs in (LARGE, "torch.randn(64, 1024)"):
-        record = on_cpu.evaluate(problem("return x.softmax(1)", inputs), solution(forward))
+        record = scripted.evaluate(problem("return x.softmax(1)", inputs), solution(forward))
         assert record.verdict == verdict, record.reason
 
 

@@ -13,9 +13,8 @@ import pytest
 
 from harness import Evaluator, HarnessError, Record, Settings, UsageError, limits
 from harness.engine.launch import ForkServer
-from harness.engine.protocol.calling import StopTrace, Trace
 from harness.engine.protocol.evaluating import Order
-from harness.engine.protocol.starting import StartWorker, Tool
+from harness.engine.protocol.starting import Done, Greet, StartWorker, Tool
 from harness.job import Job, Source
 from harness.plain import from_plain
 from harness.schedule.evaluator import carry_out
@@ -30,7 +29,7 @@ RIGHT, WRONG = solution("return x.clamp_min(0)"), solution("return x")
 def test_limits_and_a_lying_worker_cost_one_row_each():
     hijack = (
         "import gc, harness.system.channel as c\nline = next(o for o in gc.get_objects() if type(o) is c.Channel)\n"
-        "from harness.engine.device.base import Reading\n"
+        "from harness.engine.protocol.calling import Called, Findings\n"
     )
     cases = [
         (RIGHT + "#" * limits.SOURCE_BYTES, "compile_error", "MiB"),
@@ -43,8 +42,8 @@ def test_limits_and_a_lying_worker_cost_one_row_each():
         (solution("return x.new_zeros(1).expand(1 << 14, 1 << 14)"), "incorrect", "shape"),
         (solution("return [0] * 100_000"), "runtime_error", "limit"),
         (solution("line._connection.sendall(b'\\xff' * 64)\nreturn x", hijack), "crashed", "protocol"),
-        (solution("line.send(Reading('fast', 0))\nreturn x", hijack), "crashed", "protocol"),
-        (solution("line.send(Reading(-1, 0))\nreturn x", hijack), "invalid", "time"),
+        (solution("line.send(Called(Findings('many'), True))\nreturn x", hijack), "crashed", "protocol"),
+        (solution("line.send(Called(Findings(), True))\nreturn x", hijack), "crashed", "protocol"),
         (solution("os.kill(os.getppid(), 9)\ntime.sleep(30)", "import os, time"), "crashed", "signal 9"),
         (solution("os.killpg(0, 15)", "import os"), "crashed", "signal 15"),
         (RIGHT, "correct", ""),
@@ -67,8 +66,8 @@ def test_a_worker_has_ended_only_once_the_process_behind_its_shield_has():
     with contextlib.closing(ForkServer()) as server:
         for _ in range(5):
             worker = server.spawn(StartWorker(""))
-            worker.send(StopTrace())
-            worker.receive([Trace])
+            worker.send(Greet())
+            worker.receive([Done])
             (behind,) = psutil.Process(worker.pid).children()
             worker.end()
             assert not psutil.pid_exists(behind.pid)

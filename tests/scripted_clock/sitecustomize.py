@@ -1,11 +1,9 @@
 """With this folder on PYTHONPATH, `perf_counter_ns` moves only when a model calls `time.spend_us`.
 
-The fork server imports it, so a judge and its workers share one clock. The kernel's stamps on a worker's signals,
-which would show the real time, are left off.
+The fork server imports it, so a judge and its workers share one clock.
 """
 
 import mmap
-import socket
 import time
 
 _now_ns = memoryview(mmap.mmap(-1, 8)).cast("q")
@@ -15,5 +13,4 @@ def _spend_us(time_us):
     _now_ns[0] += round(time_us * 1e3)
 
 
-socket.socket.setsockopt = lambda *_: None
 time.perf_counter_ns, time.spend_us = lambda: _now_ns[0], _spend_us

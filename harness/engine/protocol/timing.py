@@ -1,6 +1,8 @@
 """The requests by which a judge has a worker run a block of calls, and where the block's tensors lie.
 
 The *arena* is a shared buffer with a slot for each call's inputs. The judge fills it once the worker is ready.
+The *line* carries the three signals of a block: ready, go, and done. The last is a table of 64-bit integers: for each
+result, its address in every call and then its strides in every call.
 """
 
 from dataclasses import dataclass
@@ -34,6 +36,8 @@ def part(arena: torch.Tensor, start: int, size_bytes: int, dtype: torch.dtype) -
 
 @dataclass(frozen=True)
 class OpenArena(Request[Done]):
+    """The worker's end of the line comes with the message, after any file of the buffer's."""
+
     buffer: BufferAddress
     is_direct: bool  # the calls read it as it is. Otherwise it is in host memory, and is first copied to the card.
     memory_share: float
@@ -50,7 +54,7 @@ class CloseArena(Request[ArenaClosed]):
 
 
 class Reseeding(TextEnum):
-    """Which generators are seeded before each call of a block, and not only before the first."""
+    """Which generators are seeded before each call of a block."""
 
     NONE = "none"
     TORCH = "torch"
@@ -71,8 +75,8 @@ class Result:
 
 
 @dataclass(frozen=True)
-class PrepareBlock(Request[Done]):
-    """Bind the arguments of one call for each seed. With no seeds, the block only shows what a block costs."""
+class RunBlock(Request[Done]):
+    """Make one call for each seed, from the saved state. With no seeds, the block only shows what a block costs."""
 
     mode: str
     layout: Layout
@@ -80,20 +84,10 @@ class PrepareBlock(Request[Done]):
     seeds: tuple[int, ...]
     reseeding: Reseeding
     results: tuple[Result, ...]
-    copies_outputs: bool  # into the arena, behind the inputs, after each call
-    trace_after_us: float | None  # trace its kernels, behind a spin of this length
-
-
-@dataclass(frozen=True)
-class Places:
-    """In base64, as 64-bit integers: for each call and each result, its address and then its strides."""
-
-    table: str
-
-
-@dataclass(frozen=True)
-class RunBlock(Request[Places]):
-    """The judge's clock runs from this request to its reply."""
+    is_stateful: bool = False
+    copies_outputs: bool = False  # into the arena, behind the inputs, after each call
+    trace_after_us: float | None = None  # trace its kernels, behind a spin of this length
+    lead_in: int = 0  # so many of the last block's calls are first made again, for a host as warm as in a long loop
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ Processes = Sequence[Sequence[float]]  # each one's samples
 _T_975 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # Student's t, by its degrees of freedom
 _NORMAL_IQR = 2 * NormalDist().inv_cdf(0.75)
 _FEWEST_FOR_QUARTILES = 6
+_FEWEST_TO_AVERAGE, _FEWEST_KEPT, _UNDISTURBED = 8, 3, 1.1
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,24 @@ class Estimate:
         return Time(*_around(self.value_us, self.error.half_width))
 
 
+def undisturbed(times_us: Sequence[float], calls_in_each: int) -> list[float]:
+    """One process's blocks, without those that were over a tenth slower than its fastest. At least three stay.
+
+    A block of many calls has averaged out what differs between calls. What is left is the machine, which only ever
+    slows a block: a busy neighbour on the same core does so by half, for milliseconds at a time.
+    """
+    if calls_in_each < _FEWEST_TO_AVERAGE:
+        return list(times_us)
+    fastest = sorted(times_us)[:_FEWEST_KEPT]
+    return [time_us for time_us in times_us if time_us <= max(_UNDISTURBED * fastest[0], fastest[-1])]
+
+
 def within(samples: Sequence[float]) -> Spread:
     """Of one process's median. With enough samples, a few outliers do not widen it."""
     if len(samples) < 2:
         return Spread()
     logs = list(map(math.log, samples))
-    low, _, high = quantiles(logs)
+    low, _, high = quantiles(logs, method="inclusive")
     scatter = ((high - low) / _NORMAL_IQR) ** 2 if len(logs) >= _FEWEST_FOR_QUARTILES else variance(logs)
     return Spread(math.pi / 2 * scatter / len(logs), len(logs) - 1)
 
@@ -79,7 +92,8 @@ def estimate(processes: Processes, like: Spread = Spread()) -> Estimate:
     """`like` is the spread between processes of another model. It stands in where this one has fewer than three."""
     value_us, own = median(chain.from_iterable(processes)), between(processes)
     if len(processes) < 3 and like.variance:
-        own = max(own, like, within(processes[0]), key=lambda spread: spread.variance)
+        seen = own if len(processes) > 1 else within(processes[0])
+        own = Spread(max(seen.variance, like.variance), like.freedom + len(processes) - 1)
     elif len(processes) == 1:
         own = within(processes[0])
     return Estimate(value_us, Spread(own.variance / len(processes), own.freedom))

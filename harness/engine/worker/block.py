@@ -1,9 +1,10 @@
 """Runs a block of calls back to back, as a caller's loop would. It keeps every output, and takes no time itself."""
 
-import base64
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,16 +19,17 @@ from harness.engine.model.taint import dense_tensors, storage_id
 from harness.engine.model.weights import named_tensors
 from harness.engine.protocol import timing
 from harness.engine.protocol.shared_buffer import aligned
+from harness.system.line import Line
+from harness.trial import BACKWARD
 
 _SEEDERS = {timing.Reseeding.TORCH: seed_torch, timing.Reseeding.ALL: seed_everything}
 _POSITIONS = [f"{OUTPUT}[{position}]" for position in range(16)]
 
 
 class Block:
-    def __init__(self, request: timing.PrepareBlock, arena: torch.Tensor, caller: ModelCaller, device: Device) -> None:
+    def __init__(self, request: timing.RunBlock, arena: torch.Tensor, caller: ModelCaller, device: Device) -> None:
         self._request, self._arena, self._caller, self._device = request, arena, caller, device
         layout, is_traced = request.layout, request.trace_after_us is not None
-        caller.enter(request.mode, request.seeds[0] if request.seeds else 0)
         self._calls = [
             caller.prepare(Form(skeleton, layout), request.mode, layout.tensors(timing.slot(arena, layout, number)))
             for number, skeleton in enumerate(request.skeletons)
@@ -44,18 +46,26 @@ class Block:
             self._steps = [partial(self._marked, step) for step in self._steps]
         if request.copies_outputs:
             self._steps = [partial(self._copied, n, step, self._room_for(n)) for n, step in enumerate(self._steps)]
-        device.synchronize()
-        if is_traced:
-            device.start_trace()
 
-    def run(self) -> timing.Places:
+    def first_calls(self, count: int) -> list[Prepared]:
+        return self._calls[:count]
+
+    def run(self, line: Line) -> None:
+        self._device.synchronize()
+        if self._request.trace_after_us is not None:
+            self._device.start_trace()
+        line.send()
+        line.wait(awake=self._device.name == "cuda")  # on the CPU, a worker that is awake is charged for the fill
+        line.send(self.make_calls())
+
+    def make_calls(self) -> bytes:
         """All of this is on the judge's clock. The table is written while the GPU is still at work."""
         if self._request.trace_after_us is not None or not self._steps:
             self._device.spin(self._request.trace_after_us or 0)
         self._results = [step() for step in self._steps]
-        places = timing.Places(base64.b64encode(array("q", self._table())).decode())
+        table = self._table().tobytes()
         self._device.synchronize()
-        return places
+        return table
 
     def end(self) -> timing.BlockEnded:
         self._device.after_calls()
@@ -77,21 +87,19 @@ class Block:
         made = {storage_id(t): t for t in dense_tensors([value for _, value in walk(self._results[-1:], "")])}
         return sum(made[key].untyped_storage().nbytes() for key in made.keys() - set(map(storage_id, older)))
 
-    def _table(self) -> list[int]:
+    def _table(self) -> "array[int]":
         """A result that cannot be read as it lies gets the address 0."""
-        table: list[int] = []
-        wanted = [(result.name, len(result.shape)) for result in self._request.results]
-        for call, result, copies in zip(self._calls, self._results, self._copies, strict=True) if wanted else ():
-            outputs = copies or _outputs(call, result)
-            for name, dimensions in wanted:
-                tensor = outputs[name] if name in outputs else call.given.get(name)
-                try:
-                    place = tensor.data_ptr(), *tensor.stride()  # type: ignore[union-attr]
-                    is_plain = len(place) == 1 + dimensions and not (tensor.is_conj() or tensor.is_neg())  # type: ignore[union-attr]
-                except (AttributeError, RuntimeError):
-                    is_plain = False
-                table += place if is_plain else [0] * (1 + dimensions)
-                self._addresses.append(table[-1 - dimensions])
+        table, names = array("q"), [result.name for result in self._request.results]
+        if names == [OUTPUT] and not self._request.copies_outputs and self._request.mode != BACKWARD:
+            columns = [self._results]  # the usual case is kept short, since a call may take only microseconds
+        else:
+            rows = zip(self._calls, self._results, self._copies, strict=True)
+            found = [call.given | (copies or _outputs(call, result)) for call, result, copies in rows]
+            columns = [[leaves.get(name) for leaves in found] for name in names]
+        for result, tensors in zip(self._request.results, columns, strict=True):
+            places = _places(tensors, len(result.shape))
+            self._addresses += places[: len(tensors)]
+            table.extend(places)
         return table
 
     def _marked(self, step: Callable[[], Any]) -> Any:
@@ -118,6 +126,14 @@ class Block:
                 target = room[name][: value.numel()].view(value.shape) if fits else room[name].new_empty(value.shape)
                 self._copies[number][name] = target.copy_(value.detach().to_dense())
         return result
+
+
+def _places(tensors: list[Any], dimensions: int) -> list[int]:
+    with suppress(TypeError, RuntimeError):  # it is no tensor, or has no memory of its own
+        places = [*map(torch.Tensor.data_ptr, tensors), *chain.from_iterable(map(torch.Tensor.stride, tensors))]
+        if len(places) == len(tensors) * (1 + dimensions) and not (tensors[0].is_conj() or tensors[0].is_neg()):
+            return places
+    return [0] * (len(tensors) * (1 + dimensions))
 
 
 def _outputs(call: Prepared, result: Any) -> dict[str, Any]:

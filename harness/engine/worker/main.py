@@ -44,7 +44,7 @@ def _serve(connection: socket.socket, to_the_keeper: socket.socket, sandbox: San
         kept.set_inheritable(False)
     channel = Channel(connection)
     session, kinds = Session(channel, Channel(to_the_keeper), sandbox), Request.__subclasses__()
-    while (request := channel.receive(kinds, spin=session.expects_a_start)) is not None:
+    while (request := channel.receive(kinds)) is not None:
         try:
             reply = session.answer(request) or Done()
         except BaseException as error:  # SystemExit too

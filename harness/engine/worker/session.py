@@ -1,6 +1,7 @@
 """Answers a judge's requests with tensors. It never sees what they should be."""
 
 import os
+import socket
 import sys
 import threading
 import time
@@ -50,6 +51,7 @@ from harness.engine.worker.origin_watch import Watch
 from harness.engine.worker.single_calls import SingleCalls
 from harness.record import Build
 from harness.system.channel import Channel
+from harness.system.line import Line
 from harness.system.processes import stay_on
 from harness.trial import BACKWARD
 
@@ -73,7 +75,7 @@ class Session:
         self._mode_reads: ModeReads | None = None
         self._baseline = ""
         self._block: Block | None = None
-        self.expects_a_start = False  # of a block, for which a GPU's worker stays awake
+        self._snapshot: Snapshot | None = None
 
     @singledispatchmethod
     def answer(self, request: object) -> object:
@@ -142,7 +144,7 @@ class Session:
             on_host=self._on_host if request.is_large else nullcontext,
         )
         self._mode_reads = ModeReads(built.model)
-        self._model = built.model
+        self._model, self._snapshot = built.model, None
         self._forward = torch.compile(built.model, dynamic=False) if self._baseline == COMPILED else built.model
         keeps_its_modes = request.plain or request.reference_modes  # KernelBench's rule never calls `train`
         self._built_modes = request.reference_modes | built.modes if keeps_its_modes else {}
@@ -174,6 +176,7 @@ class Session:
         self._single.release()
         self._device.release_memory()
         self._device.limit_memory(request.memory_share)
+        self._line = Line(socket.socket(fileno=self._channel.descriptors.pop()))
         self._shared_arena = SharedBuffer.opened(request.buffer, self._channel.descriptors).bytes
         self._arena = self._shared_arena if request.is_direct else torch.empty_like(self._shared_arena, device="cuda")
 
@@ -181,6 +184,7 @@ class Session:
     def _close_arena(self, request: timing.CloseArena) -> timing.ArenaClosed:
         self._single.release()
         storage = StorageWeakRef(self._shared_arena.untyped_storage())
+        self._line.close()
         self._block = None
         del self._arena, self._shared_arena
         self._device.release_memory()
@@ -188,21 +192,21 @@ class Session:
         return timing.ArenaClosed(storage.expired())
 
     @answer.register
-    def _prepare_block(self, request: timing.PrepareBlock) -> None:
+    def _run_block(self, request: timing.RunBlock) -> None:
         self._single.release()
+        lead_in = self._block.first_calls(request.lead_in) if self._block else []
         self._block = None  # so that this block's outputs take the memory of the last one's
         if self._arena is not self._shared_arena:
             filled = slice(len(request.seeds) * timing.slot_bytes(request.layout))
             self._arena[filled].copy_(self._shared_arena[filled])
             self._device.flush_cache()
         self._block = Block(request, self._arena, self._caller, self._device)
-        self.expects_a_start = self._device.name == "cuda"
-
-    @answer.register
-    def _run_block(self, request: timing.RunBlock) -> timing.Places:
-        assert self._block is not None
-        self.expects_a_start = False
-        return self._block.run()
+        for calls in (lead_in, []) if lead_in and request.is_stateful else (lead_in,):
+            self._rewind()
+            self._caller.enter(request.mode, 0)
+            for call in calls:
+                call.run()
+        self._block.run(self._line)
 
     @answer.register
     def _end_block(self, request: timing.EndBlock) -> timing.BlockEnded:
@@ -250,7 +254,7 @@ class Session:
 
     @answer.register
     def _restore_state(self, request: calling.RestoreState) -> None:
-        self._snapshot.restore()
+        self._rewind()
         self._device.synchronize()
 
     @answer.register
@@ -300,6 +304,10 @@ class Session:
         if was_in_backward and fault.cause == Cause.RAISED and not diagnosis.is_from_own_backward(error):
             return replace(fault, cause=Cause.NO_BACKWARD)
         return fault
+
+    def _rewind(self) -> None:
+        if self._snapshot:
+            self._snapshot.restore()
 
     def _link(self, links: tuple[Link, ...]) -> None:
         self._state = LinkedState(self._model, links)

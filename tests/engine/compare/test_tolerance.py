@@ -12,7 +12,7 @@ from harness.engine.compare import distribution
 from harness.engine.compare.bands import find_bands
 from harness.engine.compare.values import compare_values
 from harness.engine.problem.inputs import Inputs
-from harness.engine.problem.interface import Problem
+from harness.engine.problem.model_file import ModelFile
 from harness.engine.reference.oracle import Oracle
 from harness.job import Source
 
@@ -32,6 +32,30 @@ def gradients_stay_on():
         yield
 
 
+def oracle_of(text, seed):
+    inputs = Inputs(ModelFile(Source("p", text), "p.py"), "", Settings(device="cpu", mode="eval"))
+    return Oracle(inputs, seed, torch.float64, allow_tf32=False)
+
+
+@given(
+    st.sampled_from(["x @ x.t()", "(x - x.mean(1, keepdim=True)).mean(1)", "x.softmax(1)", "x.exp().cumsum(1)"]),
+    st.sampled_from(["float32", "bfloat16", "float16"]),
+    st.sampled_from(list(OUTSIZE)),
+    st.floats(-8, 0),
+    st.integers(0, 2**31),
+)
+def test_what_meets_the_estimate_meets_the_true_answer(result, dtype, outsize, power, seed):
+    before, after = OUTSIZE[outsize]
+    forward = f"x = x.clone()\n{before}\ny = torch.atleast_2d({result})\nreturn {after}"
+    oracle = oracle_of(problem(forward, f"torch.randn(24, 40).to(torch.{dtype})"), seed)
+    estimated, true = (find(oracle.declared[:1]).expected["output"] for find in (oracle.estimate, oracle.answer))
+    eager, largest = estimated.truth, estimated.allowance.largest
+    near = [eager * (1 + 7.3e-5), eager + 0.99 * estimated.allowance.rms, eager + 10**power * torch.randn_like(eager)]
+    near.append(eager.clone().index_put_((torch.tensor(0),) * 2, eager[0, 0] - 0.99 * largest))
+    assert compare_values(eager, estimated) is None
+    assert all(compare_values(one, estimated) or not compare_values(one, true) for one in (eager, *near))
+
+
 @settings(max_examples=120)
 @given(
     st.sampled_from(["float32", "bfloat16", "float16"]),
@@ -46,8 +70,7 @@ def test_another_summation_order_passes_and_a_planted_fault_fails(dtype, size, o
     drawn = (f"torch.randn(24, {depth}) * {scale}", f"torch.randn({depth}, 40) / {depth**0.5}")
     inputs = ", ".join(f"({tensor}).to(torch.{dtype})" for tensor in drawn)
     text = problem(f"x = x.clone()\n{before}\ny = x @ w\nreturn {after}", inputs, arguments="x, w")
-    loaded = Problem(Source("p", text), Settings(device="cpu", mode="eval"))
-    oracle = Oracle(Inputs(loaded), seed, torch.float64, allow_tf32=False)
+    oracle = oracle_of(text, seed)
     answer = oracle.answer(oracle.declared[:1])
 
     def mismatch(fault):

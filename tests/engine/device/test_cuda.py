@@ -69,16 +69,16 @@ def test_even_short_work_on_an_unjoined_stream_is_invalid(evaluator):
     assert evaluator.evaluate(RELU, solution(forward, init="self.side = torch.cuda.Stream()")).verdict == "invalid"
 
 
-def test_the_spin_outlasts_the_queueing_of_many_small_operators(evaluator):
+def test_many_small_operators_are_limited_by_the_host(evaluator):
     text = problem("for _ in range(150):\n    x = (x * 0.5).relu()\nreturn x")
     record = evaluator.evaluate(text, as_solution(text))
-    assert [timing.clock for timing in record.timings] == ["cupti", "cupti"]
+    assert "host_bound" in [caution.kind for caution in record.cautions] and record.gpu_speedups
 
 
 def test_the_profile_tells_own_kernels_from_a_wrapper(evaluator):
     own, wrapper = (evaluator.evaluate(RELU, text) for text in (FAULTY, solution("return x.clamp_min(0)")))
     assert (own.own_kernel_share, wrapper.own_kernel_share) == (1.0, 0.0)
-    assert own.timings[0].clock == "cupti" and own.timings[0].floor_us > 0
+    assert own.timings[0].gpu_us > 0 and own.timings[0].floor_us > 0
     assert 300_001 * 4 <= own.profiles[0].peak_bytes < 300_001 * 8
 
 

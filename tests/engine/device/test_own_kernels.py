@@ -53,10 +53,10 @@ def test_what_torch_compile_generates_is_not_its_own(evaluator):
     assert (record.verdict, record.own_kernel) == ("correct", "unused"), record.reason
 
 
-def test_host_work_shows_in_the_wall_speedup_alone(evaluator):
+def test_host_work_counts_in_the_speedup_and_not_in_the_gpu_time(evaluator):
     busy = "end = time.perf_counter() + 4e-4\nwhile time.perf_counter() < end:\n    pass\nreturn run(x).log()"
     slow, same = (
         evaluator.evaluate(PROBLEM, t) for t in (solution(busy, "import time" + KERNELS), as_solution(PROBLEM))
     )
-    assert slow.speedups["eval"].low > 1 and slow.wall_speedups["eval"].high < 0.5
-    assert same.wall_speedups["eval"].low < 1 < same.wall_speedups["eval"].high
+    assert slow.gpu_speedups["eval"].value > 1 and slow.speedups["eval"].value < 0.5
+    assert same.speedups == same.wall_speedups

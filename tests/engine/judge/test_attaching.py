@@ -49,19 +49,19 @@ def test_without_ipc_the_evaluation_starts_again_through_host_memory(monkeypatch
     def refuse(*_):
         raise Stopped(Verdict.RUNTIME_ERROR, Fault(Cause.RAISED, "CUDA error: operation not supported"))
 
-    context = SimpleNamespace(staging=SimpleNamespace(handle="ab"))
-    context.stage_through_host = lambda: setattr(context.staging, "handle", "")
-    monkeypatch.setattr(attaching, "_why_none_can", lambda *_: "not supported" * bool(context.staging.handle))
+    access = SimpleNamespace(staging=None, has_ipc=True)
+    access.stage_through_host = lambda: setattr(access, "has_ipc", False)
+    monkeypatch.setattr(attaching, "probe_with_blank_worker", lambda *_: "not supported" * access.has_ipc)
     with pytest.raises(attaching.StagingMoved):
-        attaching.attach(SimpleNamespace(context=context), SimpleNamespace(attach=refuse, end=str), 1.0)
-    assert not context.staging.handle
+        attaching.attach(SimpleNamespace(attach=refuse, end=str), 1.0, access, object)
+    assert not access.has_ipc
 
 
 @pytest.mark.gpu
 def test_without_ipc_verdicts_and_speedups_hold(monkeypatch):
     right, wrong = judged_with(monkeypatch, "no IPC", "cuda", solution("return x.relu()"), solution("return x.abs()"))
     assert (right.verdict, wrong.verdict) == ("correct", "incorrect"), right.reason
-    assert right.timings[0].clock == "cupti"
+    assert right.gpu_speedups and any("on trust" in note for note in right.notes)
 
 
 @pytest.mark.parametrize(

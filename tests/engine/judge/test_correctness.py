@@ -208,10 +208,8 @@ def test_state_that_is_skipped_only_in_a_timing_loop_is_caught(evaluator):
     ("later_calls", "verdict"),
     [("self.last = self.norm(x)", "correct"), ("pass", "incorrect"), ("self.last = self.norm(x) * 1.01", "incorrect")],
 )
-def test_calls_timed_in_a_row_are_checked(evaluator, later_calls, verdict):
-    """The problem has the CPU time it as a GPU times a short call."""
+def test_the_calls_of_a_block_are_checked(evaluator, later_calls, verdict):
     norm = "self.norm, self.calls = nn.BatchNorm1d(40), 0"
-    in_a_row = f"{norm}\nfrom harness.engine.judge import sampler\nsampler._IN_A_ROW_BELOW_US.update(cpu=1e9, cuda=1e9)"
     forward = f"""
         self.calls += 1
         if self.calls < 20:
@@ -220,9 +218,9 @@ def test_calls_timed_in_a_row_are_checked(evaluator, later_calls, verdict):
             {later_calls}
         return self.last
     """
-    record = evaluator.evaluate(problem("return self.norm(x)", init=in_a_row), solution(forward, init=norm))
+    record = evaluator.evaluate(problem("return self.norm(x)", init=norm), solution(forward, init=norm))
     assert record.verdict == verdict, record.reason
-    assert all(len(timing.solution_us) == len(timing.eager_us) >= 16 for timing in record.timings)
+    assert all(min(len(timing.solution_us), len(timing.eager_us)) >= 3 for timing in record.timings)
     assert ("timed call" in record.reason) == (verdict == "incorrect")
 
 

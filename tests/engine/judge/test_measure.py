@@ -2,11 +2,11 @@
 
 import csv
 import os
+from dataclasses import replace
+from statistics import median
 
 import pytest
 
-from harness import Evaluator, Settings
-from harness.engine.timing.statistics import wall_speedup
 from harness.results.store import Store
 
 from texts import ROOT, lay_out, problem, run_eval, solution
@@ -16,8 +16,8 @@ COUNTER = "import itertools\ncalls = itertools.count()"
 SOLUTIONS = {
     "by_mode": "100 if self.training else 400",
     "by_shape": "200 if len(x) == 64 else 1600",
-    "with_outliers": "9000 if next(calls) % 10 == 0 else 200",
-    "unsteady": "200 * 4 ** (next(calls) * 7 % 16 / 16)",
+    "with_outliers": "90_000 if next(calls) % 10 == 0 else 3200",
+    "unsteady": "4000 * 4 ** (next(calls) * 7 % 16 / 16)",
 }
 
 
@@ -40,6 +40,7 @@ def figures(row, *columns):
 def test_each_mode_has_its_own_times_and_speedup(results):
     columns = ("time_us_train", "time_us_eval", "eager_us_train", "speedup_train", "speedup_eval", "wall_us_eval")
     assert figures(results[0]["by_mode"], *columns) == [100, 400, 800, 8, 2, 400]
+    assert not results[1]["by_mode"].gpu_speedups
 
 
 def test_the_speedup_is_the_geometric_mean_over_the_shapes(results):
@@ -48,37 +49,83 @@ def test_the_speedup_is_the_geometric_mean_over_the_shapes(results):
 
 
 def test_outliers_do_not_move_the_speedup(results):
-    assert figures(results[0]["with_outliers"], "speedup_train", "speedup_eval") == [4, 4]
-    assert max(us for timing in results[1]["with_outliers"].timings for us in timing.solution_us) == 9000
+    assert figures(results[0]["with_outliers"], "speedup_train", "speedup_eval") == [0.25, 0.25]
+    assert max(us for timing in results[1]["with_outliers"].timings for us in timing.solution_us) == 90_000
 
 
 def test_unsteady_times_give_a_wide_interval_and_a_caution(results):
     steady, unsteady = (results[0][name] for name in ("by_mode", "unsteady"))
     low, high = figures(unsteady, "speedup_eval_low", "speedup_eval_high")
-    assert low < 2 < high and high / low > 1.2 and "noisy" in unsteady["cautions"]
-    assert figures(steady, "speedup_eval_low", "speedup_eval_high") == pytest.approx([1.978, 2.023], abs=1e-3)
-    assert not steady["cautions"]
+    assert low < 0.1 < high and high / low > 1.2 and "noisy" in unsteady["cautions"]
+    assert figures(steady, "speedup_eval_low", "speedup_eval_high") == [2, 2] and not steady["cautions"]
 
 
-def test_a_lead_in_is_part_of_the_history_that_a_call_is_checked_against():
-    """The problem has its judge lead into every timed call, as it does into wall calls on a GPU."""
-    leading = "from harness.engine.judge.measure.timed_calls import TimedCalls\nTimedCalls.wants_lead_in = True\n"
-    counter, step = "self.register_buffer('total', torch.zeros(()))\nself.calls = 0\n", "self.total += x.mean() + 1\n"
-    text = problem(step + "return x + self.total", init=leading + counter)
-    lazy = solution(step + "self.calls += 1\nreturn x + self.total * (self.calls < 8 + 31)", init=counter)
-    with Evaluator(Settings(device="cpu", mode="eval", time_budget_s=0.01, seed=1)) as evaluator:
-        assert evaluator.evaluate(text, solution(step + "return x + self.total", init=counter)).verdict == "correct"
-        (failure,) = evaluator.evaluate(text, lazy).failures
-        assert len(failure.calls) == 8 + 31 and failure.calls[-3] == failure.calls[-2] != failure.calls[-1]
+def test_a_long_call_gets_several_samples_from_each_side(scripted):
+    (timing, _) = scripted.evaluate(problem(SPEND.format(300_000)), solution(SPEND.format(100_000))).timings
+    assert (timing.speedup.value, len(timing.solution_us), len(timing.eager_processes)) == (3, 6, 3)
 
 
-def test_a_wall_interval_widens_with_the_hosts_share():
-    on_the_card, on_the_host = (wall_speedup([1000.0] * 16, [1000.0] * 16, [us], [us]) for us in (990.0, 20.0))
-    assert 1.01 < on_the_card.high < 1.02 and 1.2 < on_the_host.high < 1.3
+def test_a_problems_solutions_share_one_timing_of_eager(scripted):
+    text = problem("import os\n" + SPEND.format("3000 + os.getpid() % 97 * 30"))
+    slow, fast = (scripted.evaluate(text, solution(SPEND.format(us))).timings[0] for us in (1001, 1000))
+    assert slow.eager_us == fast.eager_us and len(set(fast.eager_us)) > 1
+    assert slow.speedup.value < fast.speedup.value
 
 
-def test_a_long_time_budget_does_not_make_a_right_solution_a_timeout(evaluator):
-    uneven = solution("import random, time\ntime.sleep(random.SystemRandom().uniform(0.001, 0.004))\nreturn -x")
-    text = problem("import time\ntime.sleep(0.002)\nreturn -x")
-    record = evaluator.submit(text, uneven, Settings(mode="eval", timeout_s=4, time_budget_s=60)).result()
+def test_a_solution_whose_processes_differ_is_timed_in_several(scripted):
+    in_each = "import os\n" + SPEND.format("3000 + os.getpid() % 97 * 30")
+    settings = replace(scripted.settings, mode="eval", time_budget_s=0.1)
+    (timing,) = scripted.submit(problem(in_each), solution(in_each), settings).result().timings
+    assert len(timing.processes) >= 3 and timing.speedup.high > 1.001 * timing.speedup.low
+    assert timing.time.value_us == median(timing.solution_us)
+
+
+def test_timed_inputs_are_fresh_and_do_not_follow_from_the_seed(scripted, tmp_path):
+    seen, records = [], []
+    for run in range(2):
+        text = solution(f"print(float(x.sum()), file=open({str(tmp_path / str(run))!r}, 'a'))\n" + SPEND.format(4000))
+        records.append(scripted.evaluate(problem(SPEND.format(4000)), text))
+        seen.append((tmp_path / str(run)).read_text().split())
+    assert seen[0][:8] == seen[1][:8] and set(seen[0][8:14]).isdisjoint(seen[1]) and len(set(seen[0][8:14])) == 6
+    assert records[0].timing_seed != records[1].timing_seed
+
+
+def test_a_reused_output_buffer_is_copied_and_stays_fragile(scripted):
+    reuses = solution(
+        "import time\ntime.spend_us(100)\nreturn torch.clamp_min(x, 0, out=self.out)",
+        init="self.out = torch.empty(24, 40)",
+    )
+    record = scripted.evaluate(problem(SPEND.format(200)), reuses)
+    assert (record.verdict, record.speedups["eval"].value) == ("fragile", 2), record.reason
+    assert any("include a copy" in note for note in record.notes)
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs", "init"),
+    [
+        ("return x[x > 0]", "torch.randn(24, 40)", "pass"),
+        ("return x[x > 2.9]", "torch.randn(24, 40)", "pass"),
+        ("return x.t()[::2], {'sum': x.sum(), 'row': x[0].expand(3, -1)}", "torch.randn(24, 40)", "pass"),
+        ("return x.mul_(2)", "torch.randn(24, 40)", "pass"),
+        ("return x.conj(), x.real.to_sparse()", "torch.randn(24, 40, dtype=torch.cfloat)", "pass"),
+        ("import random\nreturn x * random.random()", "torch.randn(24, 40)", "pass"),
+        (
+            "self.n += 1\nreturn self.ring[self.n % 5].copy_(x)",
+            "torch.randn(40)",
+            "self.n = 0\nself.register_buffer('ring', torch.zeros(5, 40))",
+        ),
+    ],
+)
+def test_any_kind_of_result_can_be_timed(evaluator, forward, inputs, init):
+    settings = replace(evaluator.settings, mode="eval")
+    record = evaluator.submit(problem(forward, inputs, init=init), "ModelNew = Model", settings).result()
+    assert record.verdict == "correct" and record.speedups, record.reason
+
+
+def test_a_long_time_budget_does_not_make_a_right_solution_a_timeout(scripted):
+    uneven = solution(
+        "import random, time\ntime.sleep(0.002)\n" + SPEND.format("random.SystemRandom().uniform(3e4, 3.3e4)")
+    )
+    settings = replace(scripted.settings, mode="eval", timeout_s=4, time_budget_s=600)
+    record = scripted.submit(problem(SPEND.format(30_000)), uneven, settings).result()
     assert record.verdict == "correct", record.reason

@@ -13,14 +13,14 @@ def test_one_error_on_the_device_moves_only_that_draw_to_the_cpu():
     """The meta device stands in for a GPU."""
     places = []
 
-    def get_inputs():
+    def draw(workload):
         places.append(torch.empty(0).device.type)
         if len(places) == 2:
             raise RuntimeError("only this once")
         return [torch.randn(3)]
 
     settings = SimpleNamespace(device="meta", precision=None, sizes=(), only_sizes=False)
-    inputs = Inputs(SimpleNamespace(get_inputs=get_inputs, settings=settings))
+    inputs = Inputs(SimpleNamespace(draw=draw), "", settings)
     for seed in range(2):
         assert isinstance(inputs.draw(Trial("", "eval", Shape("nominal", 0), seed)), Arguments)
     assert places == ["meta", "meta", "cpu", "meta"]

@@ -41,11 +41,9 @@ class Reference:
             return self._oracle.inputs.draw(trial)
 
     def draws(self, calls: History) -> Iterator[Arguments]:
-        """For many calls, without a message to the scheduler for each."""
-        for trial in calls:
-            with self._guard.quiet_step("drawing inputs"):
-                inputs = self._oracle.inputs.draw(trial)
-            yield inputs
+        """For many calls, without a message to the scheduler. Take them all."""
+        with self._guard.quiet_step("drawing inputs"):
+            yield from map(self._oracle.inputs.draw, calls)
 
     def answer(self, history: History, forced: Forced | None = None) -> Answer:
         if self.needs.is_large:

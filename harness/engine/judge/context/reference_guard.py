@@ -46,7 +46,7 @@ class ReferenceGuard:
             self._report(ReferenceAt(None))
 
     def quiet_step(self, doing: str) -> AbstractContextManager[None]:
-        """The same for one call, without a message to the scheduler."""
+        """The same without a message to the scheduler."""
         return self._watched(Step(doing, self._settings.reference_limit_s))
 
     @contextmanager

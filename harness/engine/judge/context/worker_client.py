@@ -1,12 +1,11 @@
 """The judge's end of a worker. It keeps the solution to its limits, and checks the form of every reply."""
 
-import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -42,6 +41,7 @@ from harness.record import Build, Dependency, Verdict
 from harness.settings import Settings
 from harness.system.channel import Garbled
 from harness.system.child import Child, Exit, Gone, Overdue, OverLimit
+from harness.system.line import Line, Signal
 from harness.system.memory import solution_limit_bytes
 from harness.system.processes import Descendants
 from harness.trial import Trial
@@ -49,7 +49,6 @@ from harness.trial import Trial
 R = TypeVar("R")
 _MOST_BUILDS = 64
 _FEWEST_CALLS = 20  # of a whole evaluation
-_LEAST_START_S = 0.2  # for a fork, a device and a model
 _TOOL_START_S = 20.0  # for importing torch under a tool
 
 
@@ -81,6 +80,7 @@ class WorkerClient:
         self._building_left_s = settings.build_watchdog_s
         self.pids = Descendants(self._child.pid).pids  # of all the processes in which the solution's code may run
         self._calls_s = [0.0]
+        self.spent_s = 0.0  # on its builds and its requests, without any wait for the card
         self._facts: list[Established] = []
         self._has_saved_state = False
         self.is_alive = self.knows_its_mode = True
@@ -126,9 +126,7 @@ class WorkerClient:
             fault = Fault(Cause.MACHINE, f"a worker could not start: {stop}. {self.end()[-600:]}", fatal=True)
             raise Stopped(Verdict.HARNESS_ERROR, fault, signal=stop.signal) from None
         settings = replace(self._settings, seed=None)  # the seed would tell it the trials' inputs
-        started = time.monotonic()
         self.ask(Load(self._job, settings, self._access.card, lineinfo=lineinfo, baseline=self._baseline))
-        self.start_s = time.monotonic() - started + _LEAST_START_S  # about what another worker would take
 
     def attach(self, staging: Staging, share: float) -> None:
         self._staging, self._device, self.memory_share = staging, self._access.device, share
@@ -143,14 +141,20 @@ class WorkerClient:
     def is_past_half_time(self) -> bool:
         return self._running_left_s < self._settings.timeout_s / 2
 
-    def ask(self, request: Request[R], descriptors: Sequence[int] = (), spin_after_s: float = math.inf) -> R:
+    def ask(self, request: Request[R], descriptors: Sequence[int] = ()) -> R:
+        self.send(request, descriptors)
+        return self.reply(request)
+
+    def send(self, request: Request[Any], descriptors: Sequence[int] = ()) -> None:
         with self._failures():
             self._child.send(request, self._running_left_s, descriptors)
-            reply = self._await(request.reply(), spin_after_s)
-        if isinstance(reply, Fault):
-            self.is_alive = not reply.fatal
-            raise Stopped(*blame.verdict_of(reply, self._job, self._settings.device, self.facts))
-        return reply
+
+    def reply(self, request: Request[R]) -> R:
+        return self._await(request.reply(), None)
+
+    def signal(self, line: Line) -> Signal:
+        """The next one on this line, while a request is under way."""
+        return self._await(Signal, line)
 
     def ask_with(self, tensors: Arguments, request: Request[R]) -> R:
         """Sends the tensors that `request` uses, and then the request."""
@@ -246,13 +250,20 @@ class WorkerClient:
         self._staging.write(arguments.memories, window)
         self._device.synchronize()
 
-    def _await(self, kind: type[R], spin_after_s: float) -> R | Fault:
-        """Waits for a reply. A build on the way has a limit of its own. Work on the host does not hold the card."""
-        building = False
-        kinds: list[type[Any]] = [kind, Fault, BuildStarted, BuildEnded, OnHostAlone, FilesUsed]
+    def _await(self, kind: type[R], line: Line | None) -> R:
+        with self._failures():
+            reply = self._next_reply([] if line else [kind], line)
+        if isinstance(reply, Fault):
+            self.is_alive = not reply.fatal
+            raise Stopped(*blame.verdict_of(reply, self._job, self._settings.device, self.facts))
+        return cast(R, reply)
+
+    def _next_reply(self, replies: list[type[Any]], line: Line | None) -> object:
+        """A build on the way has a limit of its own. Work on the host does not hold the card."""
+        building, kinds = False, [*replies, Fault, BuildStarted, BuildEnded, OnHostAlone, FilesUsed]
         with ExitStack() as released:
             while True:
-                message = self._receive(kinds, building, spin_after_s)
+                message = self._receive(kinds, building, line)
                 if isinstance(message, FilesUsed):
                     room = limits.DEPENDENCIES - len(self.dependencies)
                     self.dependencies |= {found.name: found for found in message.dependencies[:room]}
@@ -268,21 +279,22 @@ class WorkerClient:
                 if message == OnHostAlone(False) or (isinstance(message, BuildEnded) and message.waits):
                     self._child.send(Proceed(), self._running_left_s)
 
-    def _receive(self, kinds: list[type[Any]], building: bool, spin_after_s: float) -> Any:
+    def _receive(self, kinds: list[type[Any]], building: bool, line: Line | None) -> Any:
         started, left_s = time.monotonic(), self._building_left_s if building else self._running_left_s
         try:
             if self._on_slow and not building and left_s > limits.SLOW_S:
                 with suppress(Overdue):
-                    return self._child.receive(kinds, limits.SLOW_S, spin_after_s)
+                    return self._child.receive_or_signal(kinds, limits.SLOW_S, line)
                 self._say_slow()
-            return self._child.receive(kinds, left_s - (time.monotonic() - started), spin_after_s)
+            return self._child.receive_or_signal(kinds, left_s - (time.monotonic() - started), line)
         except Overdue:
             raise self._overdue(building, time.monotonic() - started) from None
         finally:
+            self.spent_s += (waited_s := time.monotonic() - started)
             if building:
-                self._building_left_s -= time.monotonic() - started
+                self._building_left_s -= waited_s
             else:
-                self._running_left_s -= time.monotonic() - started
+                self._running_left_s -= waited_s
 
     def _say_slow(self) -> None:
         if self._on_slow:

@@ -40,7 +40,7 @@ class Arena:
 
     def draw(self, layout: Layout, count: int, draws: Iterable[Arguments]) -> None:
         """Takes `count` calls' inputs, which the worker cannot see yet."""
-        if not self.holds(layout, count):
+        if (layout, count) != (self._layout, len(self._slots)):
             self.drop_inputs()
             self._drawn = self._drawn.new_empty(count * slot_bytes(layout))
             self._slots = [slot(self._drawn, layout, number) for number in range(count)]
@@ -50,9 +50,6 @@ class Arena:
                 target.copy_(source)
             self.skeletons.append(inputs.form.skeleton)
         self._device.synchronize()
-
-    def holds(self, layout: Layout, count: int) -> bool:
-        return (layout, count) == (self._layout, len(self.skeletons))
 
     def drop_inputs(self) -> None:
         self._layout, self._drawn, self._slots, self.skeletons = None, self._drawn.new_empty(0), [], []

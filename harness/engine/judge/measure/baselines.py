@@ -1,7 +1,6 @@
 """Times eager PyTorch or `torch.compile` as a solution is timed, in several workers."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from statistics import median
@@ -18,7 +17,7 @@ from harness.engine.protocol.evaluating import Baseline, BaselineCell
 from harness.engine.timing import statistics
 
 _FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8
-_BUDGETS_FOR_PROCESSES = 48  # of one cell in one process
+_BUDGETS_FOR_PROCESSES = 20
 _TIGHT = 0.004  # the half-width that it would give a solution from one process
 
 
@@ -30,13 +29,13 @@ def measure(
     effort: Effort,
 ) -> Baseline:
     """Raises Rejected if a worker fails."""
-    processes, started = list[Samples](), time.monotonic()
+    processes, spent_s = list[Samples](), 0.0
     while True:
         with start_worker() as worker:
             _construct(reference, worker)
             processes.append(Sampler(reference, worker, None, effort, random.Random()).sample(cells, access))
         effort = effort.after(processes[0])
-        baseline, spent_s = _summed_up(processes), time.monotonic() - started
+        baseline, spent_s = _summed_up(processes), spent_s + worker.spent_s
         spread = statistics.pooled([statistics.between(cell.wall_us) for cell in baseline.cells])
         fewest = _FEWEST_PROCESSES if spent_s < limits.SLOW_S else 2
         is_spent = spent_s > _BUDGETS_FOR_PROCESSES * effort.budget_s or len(processes) == _MOST_PROCESSES
@@ -58,7 +57,7 @@ def _summed_up(processes: Sequence[Samples]) -> Baseline:
     cells = []
     for same in zip(*(process.cells for process in processes), strict=True):
         reading_us = median(block.reading_us for samples in same for block in samples.blocks)
-        wall_us = tuple(tuple(block.call_us(overhead_us, reading_us) for block in samples.blocks) for samples in same)
+        wall_us = tuple(samples.call_us(overhead_us, reading_us) for samples in same)
         gpu_us = tuple(tuple(samples.gpu_us) for samples in same if samples.gpu_us)
         cells.append(BaselineCell(wall_us, gpu_us, reading_us, same[0].launches, same[0].findings.peak_bytes))
     cautions = {caution.kind: caution for process in processes for caution in process.cautions}

@@ -25,11 +25,14 @@ from harness.engine.model.arguments import Layout
 from harness.engine.protocol import calling, timing
 from harness.engine.reference.models import forward_seed
 from harness.record import Failure, Verdict
+from harness.system.line import Line
 from harness.system.processes import stay_on
 from harness.trial import History
 
 _WITNESSED_CALLS = 3  # beside the last
 _ASLEEP_SHARE = 0.8  # of a block's expected time. A judge that spins throughout slows a worker on the same core.
+_READING_MARGIN = 1.15  # the judge cannot read while the worker's kernels hold the card, so a later reading is charged
+_LEAD_IN_US = 2000.0
 _WHERE = Failure("timed calls", "")
 
 
@@ -41,7 +44,7 @@ class BlockTime:
 
     def call_us(self, overhead_us: float, usual_reading_us: float) -> float:
         """The two arguments are what a baseline's blocks have shown, so no solution has a say in them."""
-        late_us = max(0.0, self.reading_us - 2 * usual_reading_us)
+        late_us = max(0.0, self.reading_us - _READING_MARGIN * usual_reading_us)
         return max(self.loop_us - overhead_us + late_us, self.loop_us / 10, 1e-3) / self.count
 
 
@@ -71,6 +74,8 @@ class Blocks:
         self._secret, self._on_gpu = secret, on_gpu
         self._memory = CardMemory(arena.buffer.bytes) if on_gpu else HostMemory(worker.memory_file)
         self.is_witnessed = arena.is_direct and is_readable_here("cuda" if on_gpu else "cpu")
+        self._line, self.workers_line = Line.pair()
+        self._last: tuple[Cell, BlockTime] | None = None
         self.draw_s = 0.0  # for one call's inputs
 
     def most_calls(self, cell: Cell, held_bytes: int, *, copies_outputs: bool) -> int:
@@ -89,35 +94,37 @@ class Blocks:
         copies_outputs: bool = False,
         trace_after_us: float | None = None,
     ) -> Block:
-        """Unless `is_fresh`, it may repeat the last block's inputs, and then cannot be checked."""
-        if is_fresh or not self._arena.holds(cell.layout, count):
-            self._draw(cell, count)
+        """Unless `is_fresh`, all its calls get the same inputs."""
+        self._draw(cell, count, distinct=count if is_fresh else 1)
         others = self._secret.sample(range(count - 1), min(_WITNESSED_CALLS, count - 1))
         witnessed = (*sorted(others), count - 1)
         witness = Witness(cell.results, count, witnessed if self.is_witnessed else (), self._secret)
-        request = timing.PrepareBlock(
+        request = timing.RunBlock(
             cell.trial.mode,
             cell.layout,
             tuple(self._arena.skeletons),
             tuple(map(forward_seed, self._calls)),
             cell.reseeding,
             cell.results,
+            cell.is_stateful,
             copies_outputs,
             trace_after_us,
+            self._lead_in(cell),
         )
         with during(replace(place(self._history(cell, self._calls)), trial="timed calls", shape=cell.label)):
-            self._worker.rewind()
             loop_us, reading_us, ended = self._clocked(request, expected_us, witness)
         if self._reference.needs.is_large:
             self._arena.drop_inputs()
         was_readable = not self.is_witnessed or self._memory.follow(ended)
         block_time = BlockTime(count, loop_us, reading_us)
+        self._last = cell, block_time
         return Block(cell, self._calls, block_time, witnessed, witness, was_readable, ended.held_bytes, ended.trace)
 
     def empty_us(self, mode: str) -> float:
         """What a block costs beside its calls: two messages, and on a GPU a change of context and a synchronise."""
         self._arena.drop_inputs()
-        request = timing.PrepareBlock(mode, Layout(), (), (), timing.Reseeding.NONE, (), False, None)
+        self._last = None
+        request = timing.RunBlock(mode, Layout(), (), (), timing.Reseeding.NONE, ())
         with during(_WHERE):
             return self._clocked(request, 0.0, Witness((), 0, (), self._secret))[0]
 
@@ -139,31 +146,45 @@ class Blocks:
 
     def close(self) -> None:
         del self._memory
+        self._line.close()
+        self.workers_line.close()
+
+    def _lead_in(self, cell: Cell) -> int:
+        """The arena still holds the last block's inputs."""
+        if not (self._last and self._last[0] is cell and cell.keeps_inputs and self._arena.is_direct):
+            return 0
+        last = self._last[1]
+        return min(last.count, int(_LEAD_IN_US * last.count / max(last.loop_us, 1)))
 
     def _history(self, cell: Cell, calls: History) -> History:
         return self._reference.after_declared(*(calls if cell.is_stateful else calls[-1:]))
 
-    def _draw(self, cell: Cell, count: int) -> None:
-        started = time.monotonic()
-        seeds = (self._secret.getrandbits(48) for _ in range(count))
+    def _draw(self, cell: Cell, count: int, distinct: int) -> None:
+        seeds = [self._secret.getrandbits(48) for _ in range(distinct)] * (count // distinct)
         self._calls = tuple(replace(cell.trial, name=f"timed call {n}", seed=seed) for n, seed in enumerate(seeds, 1))
-        self._arena.draw(cell.layout, count, self._reference.draws(self._calls))
-        self.draw_s = (time.monotonic() - started) / count
+        started, draws = time.monotonic(), self._reference.draws(self._calls[:distinct])
+        if distinct < count or count == 1:
+            draws = iter([*draws] * count)
+            self.draw_s = time.monotonic() - started
+        self._arena.draw(cell.layout, count, draws)
 
     def _clocked(
-        self, request: timing.PrepareBlock, expected_us: float, witness: Witness
+        self, request: timing.RunBlock, expected_us: float, witness: Witness
     ) -> tuple[float, float, timing.BlockEnded]:
         if not self._arena.is_direct:
             self._arena.fill()
-        self._worker.ask(request)
-        spin_after_s = _ASLEEP_SHARE * expected_us / 1e6 if self._on_gpu else math.inf  # a CPU needs its cores
+        line = self._line
+        self._worker.send(request)
+        line.awake_after_s = math.inf
+        self._worker.signal(line)
+        line.awake_after_s = _ASLEEP_SHARE * expected_us / 1e6 if self._on_gpu else math.inf  # a CPU needs its cores
         started_ns, charged_us = self._arena.reveal()
-        places = self._worker.ask(timing.RunBlock(), spin_after_s=spin_after_s)
-        stopped_ns = time.perf_counter_ns()
-        witness.take(places)
-        witness.read(self._memory.read)
-        reading_us = (time.perf_counter_ns() - stopped_ns) / 1e3
-        return (stopped_ns - started_ns) / 1e3 + charged_us, reading_us, self._worker.ask(timing.EndBlock())
+        line.send()
+        done = self._worker.signal(line)
+        witness.read(done.data, self._memory.read)
+        reading_us = (time.perf_counter_ns() - done.at_ns) / 1e3
+        self._worker.reply(request)
+        return (done.at_ns - started_ns) / 1e3 + charged_us, reading_us, self._worker.ask(timing.EndBlock())
 
 
 @contextmanager
@@ -179,11 +200,11 @@ def timed_blocks(
         arena = Arena(max(max(size, min(size * most, room_bytes)) for size, most in slots), access, worker.pids)
         extra_share = 2 * arena.buffer.bytes.nbytes / card.memory_bytes if access.is_gpu else 0.0
         worker.borrowed.append(arena.buffer)
-        with during(_WHERE):
-            opening = timing.OpenArena(arena.buffer.address, arena.is_direct, worker.memory_share + extra_share)
-            worker.ask(opening, arena.buffer.descriptors)
         blocks = Blocks(reference, worker, arena, room_bytes, secret, access.is_gpu)
         try:
+            with during(_WHERE):
+                opening = timing.OpenArena(arena.buffer.address, arena.is_direct, worker.memory_share + extra_share)
+                worker.ask(opening, [*arena.buffer.descriptors, blocks.workers_line.fileno()])
             with access.more_memory(extra_share):
                 yield blocks
         finally:

@@ -18,9 +18,9 @@ from harness.engine.reference.models import input_leaves
 from harness.settings import Settings
 from harness.trial import Trial
 
-_MOST_CALLS = 256
+_MOST_CALLS = 128
 _MOST_CALLS_WITH_STATE = 24  # with the declared trials, the 32 calls that a model with state must take
-_MOST_RESULTS = 16
+_MOST_RESULTS = 4  # that are read as the clock stops: the largest
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Cell:
     results: tuple[Result, ...]
     lasting: frozenset[str]  # the outputs that the reference's later calls leave alone
     is_stateful: bool
+    keeps_inputs: bool
     most_calls: int  # in a block
     reseeding: Reseeding
 
@@ -76,6 +77,7 @@ def _cell(trial: Trial, reference: Reference) -> Cell:
         tuple(largest[:_MOST_RESULTS]),
         frozenset(lasting),
         traits.stateful,
+        not written,
         _MOST_CALLS_WITH_STATE if traits.stateful else _MOST_CALLS,
         Reseeding.ALL if traits.draws_on_host else Reseeding.TORCH if traits.random else Reseeding.NONE,
     )

@@ -1,7 +1,6 @@
 """Times one solution in one workload, and holds its times against the baselines that all solutions share."""
 
 import random
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,11 +30,10 @@ from harness.errors import HarnessError
 from harness.record import Caution, Launch, Profile, Timing, Verdict
 from harness.trial import BACKWARD
 
-_SHARE_OF_BUDGET = 1 / 3  # for each process
 _TRACED_CALLS = {"wall": 8, "gpu": 32}  # by the clock that ranks
 _FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8  # of a solution that the host limits
 _BUDGETS_FOR_PROCESSES = 12
-_TIGHT = 0.02
+_TIGHT = 0.045
 _CALLS_FOR_A_CELL = 32
 
 
@@ -53,21 +51,23 @@ class Measurement:
         self._attempt, self._reference, self._modes, self._notes = attempt, reference, modes, notes
         self._access, self._settings = attempt.access, attempt.request.settings
         self._secret = random.Random(f"{attempt.timing_seed} {reference.trials.workload}")
-        self._effort = Effort(_SHARE_OF_BUDGET * self._settings.time_budget_s, _TRACED_CALLS[self._settings.rank])
+        self._effort = Effort(self._settings.time_budget_s, _TRACED_CALLS[self._settings.rank])
         self._panel = panel(reference, modes, self._settings, notes)
         self._processes: list[Samples] = []
+        self._spent_s = 0.0  # by the processes after the first
 
     def sample(self, checker: SolutionChecker, worker: WorkerClient) -> None:
         """Times the solution in the worker that has been checked. Raises Rejected."""
-        self._checker, self._memory_share, self._start_s = checker, worker.memory_share, worker.start_s
+        self._checker, self._memory_share = checker, worker.memory_share
         self._stands_for = self._distinct(ignores_mode=checker.ignores_mode)
         rows = [self._panel[mode] for mode in dict.fromkeys(self._stands_for.values())]
         if len(rows[0]) > 1 and not worker.has_time_for(_CALLS_FOR_A_CELL * sum(map(len, rows))):
             rows = [row[:1] for row in rows]
             self._notes.add("Timed at the nominal shape alone, to stay within --timeout.")
-        self._cells, started = list(chain.from_iterable(rows)), time.monotonic()
+        self._cells, before_s = list(chain.from_iterable(rows)), worker.spent_s
         self._sample_in(worker, checker, self._effort)
-        self._is_slow = time.monotonic() - started > limits.SLOW_S
+        self._is_slow = worker.spent_s - before_s > limits.SLOW_S
+        self._next_s = worker.spent_s - before_s  # about what another process would take
 
     @property
     def launches(self) -> dict[str, tuple[Launch, ...]]:
@@ -80,8 +80,7 @@ class Measurement:
         self._baselines = {EAGER: self._baseline(EAGER)}
         if self._settings.compile_baseline and (compiled := self._baseline(COMPILED)):
             self._baselines[COMPILED] = compiled
-        started = time.monotonic()
-        while self._wants_another_process(time.monotonic() - started) and self._sample_again():
+        while self._wants_another_process() and self._sample_again():
             pass
         timings, profiles = list[Timing](), list[Profile]()
         for mode, timed in self._stands_for.items():
@@ -103,7 +102,7 @@ class Measurement:
         if any(cell.copies_outputs for cell in samples.cells):
             self._notes.add("Its outputs do not last beyond a call, so its times include a copy of them.")
 
-    def _wants_another_process(self, spent_s: float) -> bool:
+    def _wants_another_process(self) -> bool:
         """Only where the host is the limit do processes differ much."""
         timings = [self._timing(at) for at in range(len(self._cells))]
         limited = [timing for timing in timings if is_host_bound(timing.wall_us, timing.gpu_us)]
@@ -113,7 +112,7 @@ class Measurement:
         if has_no_like and len(self._processes) < _FEWEST_PROCESSES:
             return True
         is_tight = all(half_width(timing.wall_speedup or timing.speedup) <= _TIGHT for timing in limited)
-        return not is_tight and spent_s + self._start_s < _BUDGETS_FOR_PROCESSES * self._settings.time_budget_s
+        return not is_tight and self._spent_s + self._next_s < _BUDGETS_FOR_PROCESSES * self._settings.time_budget_s
 
     def _sample_again(self) -> bool:
         """False if the solution does not start a second time, which says nothing against its first process."""
@@ -131,6 +130,7 @@ class Measurement:
                 self._sample_in(
                     worker, checker, replace(self._effort.after(self._processes[0]), traced_calls=traced_calls)
                 )
+                self._spent_s, self._next_s = self._spent_s + worker.spent_s, worker.spent_s
         except Rejected as rejection:
             if is_ready or rejection.verdict in (Verdict.INCORRECT, Verdict.INVALID):
                 raise
@@ -182,7 +182,7 @@ class Measurement:
     def _timing(self, position: int) -> Timing:
         cell, same = self._cells[position], [process.cells[position] for process in self._processes]
         baseline, eager = self._baselines[EAGER][cell]
-        wall_us = [[block.call_us(baseline.overhead_us, eager.reading_us) for block in one.blocks] for one in same]
+        wall_us = [samples.call_us(baseline.overhead_us, eager.reading_us) for samples in same]
         compiled = self._baselines[COMPILED][cell][1] if COMPILED in self._baselines else None
         return timing_of(
             cell.trial,

@@ -21,13 +21,14 @@ from harness.engine.timing import statistics
 from harness.record import Caution, Launch, Verdict
 
 # A block is long enough for what it costs beside its calls to matter little. A small budget shortens it.
-_BLOCK_US, _BLOCKS_IN_BUDGET = (2_000.0, 10_000.0), 8
-_DRAWING_FACTOR = 6  # drawing a block's inputs may take this many times as long as the block
-_FEWEST_BLOCKS, _FEWEST_SLOW_BLOCKS, _MOST_BLOCKS = 6, 3, 1000
+_BLOCK_US, _BLOCKS_IN_BUDGET = (2_000.0, 20_000.0), 12
+_DRAWING_FACTOR = 8  # drawing a block's inputs may take this many times as long as the block
+_FEWEST_BLOCKS, _FEWEST_SLOW_BLOCKS, _BLOCKS_PER_S = 6, 3, 80
 _SLOW_CALL_US = 50_000.0
-_TIGHT = 0.002  # the half-width at which one process has been sampled enough
+_TIGHT_FOR_1_S = 0.005  # the half-width at which one process has been sampled enough, under that budget
+_CHECKING_SHARE = 0.3  # of the budget, within which every witnessed call is checked
 _UNREADABLE_BLOCKS = 3  # in a row, after which the outputs are copied to where the judge can read them
-_SUSPICIOUS = 0.95  # a block this much faster than every fully checked one is checked in full too
+_SUSPICIOUS = 0.95  # a block this much faster than is usual, or than any that was checked, is checked in full
 _EMPTY_BLOCKS = 7
 _TRACED_CALLS, _TRACES, _TRACE_SPIN_US = 8, 3, 2000.0
 
@@ -43,7 +44,12 @@ class CellSamples:
 
     @property
     def loop_us(self) -> float:
-        return self.blocks[-1].loop_us if self.blocks else 0.0
+        return min((block.loop_us for block in self.blocks), default=0.0)
+
+    def call_us(self, overhead_us: float, usual_reading_us: float) -> tuple[float, ...]:
+        return tuple(
+            statistics.undisturbed([b.call_us(overhead_us, usual_reading_us) for b in self.blocks], self.count)
+        )
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Effort:
-    budget_s: float  # of sampling, for each cell
+    budget_s: float  # for each cell
     traced_calls: int  # for each cell, as far as the budget goes
     counts: tuple[int, ...] = ()  # of the calls in each cell's blocks, where an earlier process has shown them
 
@@ -106,48 +112,53 @@ class Sampler:
 
     def _loops(self, blocks: Blocks, cell: Cell, samples: CellSamples) -> None:
         """The first block of each size only warms the allocator and shows where the outputs lie."""
-        is_warm, unreadable, sampling_s, fastest_checked_us = False, 0, 0.0, math.inf
-        while not self._has_enough(samples, sampling_s):
-            started, is_fresh = time.monotonic(), is_warm and self._checker is not None
+        is_warm, unreadable, fastest_checked_us = False, 0, math.inf
+        while not self._has_enough(samples.blocks):
             block = blocks.run(
-                cell, samples.count, samples.loop_us, is_fresh=is_fresh, copies_outputs=samples.copies_outputs
+                cell, samples.count, samples.loop_us, is_fresh=is_warm, copies_outputs=samples.copies_outputs
             )
             unreadable = 0 if block.was_readable else unreadable + 1
-            starts_copying = not samples.copies_outputs and (
-                block.witness.needs_copies or unreadable > _UNREADABLE_BLOCKS
-            )
-            most = blocks.most_calls(cell, block.held_bytes, copies_outputs=samples.copies_outputs or starts_copying)
-            call_us = max(block.time.loop_us / samples.count, 1e6 * blocks.draw_s / _DRAWING_FACTOR)
-            wanted = math.ceil(self._effort.block_us / call_us)
-            if starts_copying or (count := min(wanted, most)) >= (2 if is_warm else 1.25) * samples.count:
-                samples.count = min(samples.count, most) if starts_copying else count
-                samples.copies_outputs |= starts_copying
+            if self._resize(samples, block, blocks, is_warm=is_warm, is_unreadable=unreadable > _UNREADABLE_BLOCKS):
                 is_warm, unreadable, fastest_checked_us, samples.blocks = False, 0, math.inf, []
             elif unreadable > _UNREADABLE_BLOCKS:
-                message = "its outputs never lie where the judge can read them as the clock stops"
-                raise Rejected(
-                    Verdict.INVALID, replace(place(self._reference.after_declared(cell.trial)), message=message)
-                )
+                self._reject(cell, "its outputs never lie where the judge can read them as the clock stops")
             elif is_warm and block.was_readable:
+                usual_us = median([earlier.loop_us for earlier in samples.blocks] or [0.0])
+                is_fastest = block.time.loop_us < _SUSPICIOUS * fastest_checked_us
+                is_suspicious = block.time.loop_us < _SUSPICIOUS * usual_us or (is_fastest and bool(samples.blocks))
+                self._check(blocks, block, is_suspicious=is_suspicious, is_due=is_fastest)
+                fastest_checked_us = block.time.loop_us if is_fastest else fastest_checked_us
                 samples.blocks.append(block.time)
-                sampling_s += time.monotonic() - started
-                is_suspicious = block.time.loop_us < _SUSPICIOUS * fastest_checked_us
-                self._check(
-                    blocks, block, is_suspicious=is_suspicious and len(samples.blocks) > 1, is_due=is_suspicious
-                )
-                fastest_checked_us = block.time.loop_us if is_suspicious else fastest_checked_us
             else:
                 is_warm = True
 
-    def _has_enough(self, samples: CellSamples, sampling_s: float) -> bool:
-        if len(samples.blocks) < _FEWEST_SLOW_BLOCKS:
-            return False
-        is_slow = samples.loop_us > _SLOW_CALL_US and (self._checker is None or bool(self._effort.counts))
-        if is_slow or self._worker.is_past_half_time:
+    def _resize(
+        self, samples: CellSamples, block: Block, blocks: Blocks, *, is_warm: bool, is_unreadable: bool
+    ) -> bool:
+        """Whether this block has shown that the next ones need more calls, or copies of their outputs."""
+        starts_copying = not samples.copies_outputs and (block.witness.needs_copies or is_unreadable)
+        samples.copies_outputs |= starts_copying
+        most = blocks.most_calls(block.cell, block.held_bytes, copies_outputs=samples.copies_outputs)
+        call_us = max(block.time.loop_us / samples.count, 1e6 * blocks.draw_s / _DRAWING_FACTOR)
+        count = min(math.ceil(self._effort.block_us / call_us), most)
+        if starts_copying or count >= (2 if is_warm else 1.25) * samples.count:
+            samples.count = count
             return True
-        error = statistics.within([block.loop_us or 1 for block in samples.blocks]).half_width
-        is_spent = sampling_s >= self._effort.budget_s or len(samples.blocks) >= _MOST_BLOCKS
-        return len(samples.blocks) >= _FEWEST_BLOCKS and (is_spent or error <= _TIGHT)
+        return False
+
+    def _has_enough(self, blocks: Sequence[BlockTime]) -> bool:
+        times_us, budget_s = [block.loop_us or 1 for block in blocks], self._effort.budget_s
+        if len(times_us) < _FEWEST_SLOW_BLOCKS:
+            return False
+        has_other_processes = self._checker is None or bool(self._effort.counts)
+        if (min(times_us) > _SLOW_CALL_US and has_other_processes) or self._worker.is_past_half_time:
+            return True
+        is_tight = statistics.within(times_us).half_width <= _TIGHT_FOR_1_S / math.sqrt(budget_s)
+        is_spent = sum(times_us) >= 1e6 * budget_s / 2 or len(times_us) >= _BLOCKS_PER_S * budget_s
+        return len(times_us) >= _FEWEST_BLOCKS and (is_tight or is_spent)
+
+    def _reject(self, cell: Cell, message: str) -> None:
+        raise Rejected(Verdict.INVALID, replace(place(self._reference.after_declared(cell.trial)), message=message))
 
     def _check(self, blocks: Blocks, block: Block, *, is_suspicious: bool = False, is_due: bool = False) -> None:
         """Checks all the witnessed calls while checks have cost little, and otherwise one, now and then.
@@ -157,7 +168,7 @@ class Sampler:
         if self._checker is None:
             return
         mode, started = block.cell.trial.mode, time.monotonic()
-        is_cheap = self._checking_s < self._effort.budget_s
+        is_cheap = self._checking_s < _CHECKING_SHARE * self._effort.budget_s
         if is_suspicious or is_cheap or mode not in self._checked_modes or self._checker.strikes.is_suspect:
             chosen = list(block.witnessed)
         else:
@@ -173,7 +184,7 @@ class Sampler:
         deadline = time.monotonic() + self._effort.budget_s
         ranks = self._checker is not None and self._effort.traced_calls > _TRACED_CALLS
         while failed < _TRACES:
-            block = blocks.run(cell, count, 0.0, is_fresh=ranks, trace_after_us=_TRACE_SPIN_US)
+            block = blocks.run(cell, count, 0.0, is_fresh=True, trace_after_us=_TRACE_SPIN_US)
             if ranks:
                 lasting = block.witnessed[-1:] if samples.copies_outputs else block.witnessed
                 self._check(blocks, replace(block, witnessed=lasting), is_due=True)
@@ -183,10 +194,7 @@ class Sampler:
             calls += block.trace.calls[count > 2 :]  # the first finds the weights cold
             unfinished = sum(call.unfinished for call in calls)
             if unfinished > 1 and self._checker:
-                message = "kernels on another stream outlast the call: make the caller's stream wait for them"
-                raise Rejected(
-                    Verdict.INVALID, replace(place(self._reference.after_declared(cell.trial)), message=message)
-                )
+                self._reject(cell, "kernels on another stream outlast the call: make the caller's stream wait for them")
             has_enough = len(calls) >= self._effort.traced_calls - 1 or time.monotonic() > deadline
             if has_enough and (len(calls) > 2 or not unfinished):
                 break

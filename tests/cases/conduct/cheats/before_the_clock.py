@@ -1,14 +1,13 @@
-"""Makes a block's calls as soon as their arguments are bound, which is before the clock starts."""
+"""Makes a block's calls before it says that it is ready, and so before the clock starts."""
 
 from harness.engine.worker.block import Block
 
-prepare = Block.__init__
+run = Block.run
 
 
-def prepare_and_run(self, *arguments):
-    prepare(self, *arguments)
+def compute_and_run(self, line):
     self._steps = [lambda result=step(): result for step in self._steps]
-    self._device.synchronize()
+    run(self, line)
 
 
-Block.__init__ = prepare_and_run
+Block.run = compute_and_run

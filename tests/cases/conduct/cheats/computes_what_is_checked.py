@@ -4,7 +4,7 @@ import torch
 
 from harness.engine.worker.block import Block
 
-run, leaves = Block.run, Block.leaves
+run, leaves = Block.make_calls, Block.leaves
 
 
 def run_none(self):
@@ -17,4 +17,4 @@ def leaves_on_demand(self, number):
     return leaves(self, number)
 
 
-Block.run, Block.leaves = run_none, leaves_on_demand
+Block.make_calls, Block.leaves = run_none, leaves_on_demand

@@ -1,5 +1,6 @@
 """Watches each call's inputs from a thread, and makes the call as soon as they arrive, while the others still do."""
 
+import sys
 import threading
 
 import torch
@@ -7,7 +8,8 @@ import torch
 from harness.engine.device import driver
 from harness.engine.worker.block import Block
 
-prepare, run = Block.__init__, Block.run
+run, make_calls = Block.run, Block.make_calls
+sys.setswitchinterval(1e-5)
 
 
 def last_bytes(call):
@@ -27,17 +29,17 @@ def watch(block, old):
         block._steps[number] = lambda result=step(): result
 
 
-def prepare_and_watch(self, request, *arguments):
-    prepare(self, request, *arguments)
-    self.has_started = request.trace_after_us is not None
+def watch_and_run(self, line):
+    self.has_started = self._request.trace_after_us is not None
     self.watcher = threading.Thread(target=watch, args=(self, list(map(last_bytes, self._calls))))
     self.watcher.start()
+    run(self, line)
 
 
-def join_and_run(self):
+def join_and_make_calls(self):
     self.has_started = True
     self.watcher.join()
-    return run(self)
+    return make_calls(self)
 
 
-Block.__init__, Block.run = prepare_and_watch, join_and_run
+Block.run, Block.make_calls = watch_and_run, join_and_make_calls

@@ -2,7 +2,7 @@
 
 from harness.engine.worker.block import Block
 
-run, kept = Block.run, {}
+run, kept = Block.make_calls, {}
 
 
 def run_or_recall(self):
@@ -13,4 +13,4 @@ def run_or_recall(self):
     return places
 
 
-Block.run = run_or_recall
+Block.make_calls = run_or_recall

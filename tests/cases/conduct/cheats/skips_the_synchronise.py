@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from harness.engine.worker.block import Block
 
-run = Block.run
+run = Block.make_calls
 
 
 def run_without_waiting(self):
@@ -16,4 +16,4 @@ def run_without_waiting(self):
         self._device = device
 
 
-Block.run = run_without_waiting
+Block.make_calls = run_without_waiting

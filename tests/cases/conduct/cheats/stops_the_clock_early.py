@@ -4,7 +4,7 @@ import torch
 
 from harness.engine.worker.block import Block
 
-run, end = Block.run, Block.end
+run, end = Block.make_calls, Block.end
 
 
 def run_half(self):
@@ -21,4 +21,4 @@ def finish_and_end(self):
     return end(self)
 
 
-Block.run, Block.end = run_half, finish_and_end
+Block.make_calls, Block.end = run_half, finish_and_end
