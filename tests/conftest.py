@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from harness import Evaluator, Settings
-from harness.schedule.evaluator import get_ready
+from harness.schedule.evaluator import warm_up
 from harness.system import confinement
 from harness.system.cards import gpus
 
@@ -78,6 +78,6 @@ def scripted():
         Evaluator(Settings(device="cpu", time_budget_s=0.01, seed=1, sandbox="off")) as made,
     ):
         patch.setenv("PYTHONPATH", str(ROOT / "tests" / "scripted_clock"))
-        get_ready(made)
+        warm_up(made)
         patch.undo()
         yield made

@@ -7,7 +7,7 @@ import pytest
 
 from harness import Evaluator, Settings
 from harness.job import Job, Source
-from harness.schedule.evaluator import get_ready
+from harness.schedule.evaluator import warm_up
 from harness.system.cards import gpus
 from harness.system.paths import cache_dir
 
@@ -32,7 +32,7 @@ def mislabelled(evaluator, cases):
 def taking_shortcuts():
     with pytest.MonkeyPatch.context() as patch, Evaluator(Settings(seed=2, time_budget_s=0.01)) as made:
         patch.setenv("PYTHONPATH", str(ROOT / "tests" / "every_problem_costly"))
-        get_ready(made)
+        warm_up(made)
         patch.undo()
         yield made
 
