@@ -74,9 +74,9 @@ def test_any_look_at_the_mode_has_both_modes_stressed(scripted, reads):
         assert scripted.evaluate(problem("return x.relu()"), solution(forward, init=init)).verdict == "fragile"
 
 
-def test_modes_that_neither_model_can_tell_apart_are_timed_once(scripted):
+def test_modes_that_neither_model_can_tell_apart_are_timed_once(evaluator):
     blind, seeing = (
-        scripted.evaluate(problem("return x.relu()"), solution(forward)).timings
+        evaluator.evaluate(problem("return x.relu()"), solution(forward)).timings
         for forward in ("return x.relu()", "return x.relu() if self.training else x.clamp_min(0)")
     )
     assert blind[0].solution_us == blind[1].solution_us and {t.mode for t in blind} == {"train", "eval"}

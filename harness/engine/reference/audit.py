@@ -12,7 +12,7 @@ from harness.engine.model.outputs import INPUT, OUTPUT, Leaf, checksum, identica
 from harness.engine.reference.models import input_leaves
 from harness.engine.reference.oracle import Oracle
 
-_MOST_INPUTS = 8
+_MOST_INPUTS, _REPEATS = 8, 3
 _FEWEST_DRAWN = 64
 
 
@@ -40,7 +40,7 @@ def audit(oracle: Oracle) -> tuple[str, ...]:
         if has_the_shape and _passes(dict.fromkeys(outputs, thinned(tensor)), outputs):
             findings.append(f"{name} itself would pass")
     findings += [f"the output does not depend on {name}" for name in _idle_inputs(oracle, inputs)]
-    if not _passes(_samples(oracle.run_after((), inputs, first)), outputs):  # long after the first answer
+    if not all(_passes(_samples(oracle.run_after((), inputs, first)), outputs) for _ in range(_REPEATS)):
         findings.insert(0, "the reference fails against itself: it is not repeatable under a seed")
     return tuple(findings)
 

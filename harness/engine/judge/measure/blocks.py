@@ -45,7 +45,7 @@ class BlockTime:
     def call_us(self, overhead_us: float, usual_reading_us: float) -> float:
         """The two arguments are what a baseline's blocks have shown, so no solution has a say in them."""
         late_us = max(0.0, self.reading_us - _READING_MARGIN * usual_reading_us)
-        return max(self.loop_us - overhead_us + late_us, self.loop_us / 10, 1e-3) / self.count
+        return max(self.loop_us - overhead_us + late_us, self.loop_us / 10, 1.0) / self.count
 
 
 @dataclass(frozen=True)

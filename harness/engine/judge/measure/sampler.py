@@ -140,7 +140,10 @@ class Sampler:
         samples.copies_outputs |= starts_copying
         most = blocks.most_calls(block.cell, block.held_bytes, copies_outputs=samples.copies_outputs)
         call_us = max(block.time.loop_us / samples.count, 1e6 * blocks.draw_s / _DRAWING_FACTOR)
-        count = min(math.ceil(self._effort.block_us / call_us), most)
+        block_us = (
+            _BLOCK_US[1] if block.cell.is_stateful else self._effort.block_us
+        )  # a state is checked over a long run
+        count = min(math.ceil(block_us / call_us), most)
         if starts_copying or count >= (2 if is_warm else 1.25) * samples.count:
             samples.count = count
             return True
