@@ -37,7 +37,7 @@ def test_a_laptop_without_a_compiler_sends_its_files_and_resumes(real_server, tm
     (folder / "tables" / "by.json").write_text("[3")
     assert main(["explain", str(folder / "mine.py"), *flags, "--json"]) == 0
     explained = json.loads(capsys.readouterr().out)
-    assert "JSONDecodeError" in newest().reason and f"{folder}/mine.py" in explained["log"]
+    assert "JSONDecodeError" in explained["result"]["reason"] and f"{folder}/mine.py" in explained["log"]
 
 
 def test_ncu_and_ray_are_refused_with_a_server(real_server, tmp_path, capsys):
