@@ -6,7 +6,7 @@ that runs the compilers.
 
 import re
 import subprocess
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from harness.build.objects import Compiler, Object
 from harness.build.recipe import Unit
 from harness.build.split import Split
 from harness.build.syntax import Declaration, Source
-from harness.build.tokens import SOURCE_START, Edit, Unsupported, apply
+from harness.build.tokens import SOURCE_START, Edit, Token, Unsupported, apply
 
 Job = Callable[[], list[Object]]
 
@@ -41,7 +41,9 @@ class Planner:
         self._full = any(header in FULL for header in source.includes.values())
         headers = set(source.includes.values())
         if headers.isdisjoint(UMBRELLAS) or unit.local_headers:
-            raise Unsupported("it includes neither torch/extension.h nor torch/types.h, or has headers of its own")
+            raise Unsupported(
+                "it includes neither torch/extension.h nor torch/types.h, or has headers that cannot be inlined"
+            )
         if any(not re.search(r'include\s*[<"]', directive.text) for directive in source.includes):
             raise Unsupported("a macro names a header")
         self._original = unit.original or unit.text
@@ -203,7 +205,7 @@ class Planner:
             raise Unsupported("code precedes torch's headers")
         macros = set()
         for directive, parts in source.directives.items():
-            if directive.start < last and directive not in source.includes:
+            if directive.start < last and directive not in source.includes and not _is_line_directive(parts):
                 if directive.start < first or len(parts) < 2 or parts[0].text != "define":
                     raise Unsupported("a directive precedes torch's headers")
                 macros.add(parts[1].text)
@@ -226,6 +228,10 @@ class Planner:
     def _without(self, headers: tuple[str, ...], replacement: str = "") -> list[Edit]:
         found = self._source.includes.items()
         return [Edit(directive.start, directive.end, replacement) for directive, header in found if header in headers]
+
+
+def _is_line_directive(parts: Sequence[Token]) -> bool:
+    return bool(parts) and parts[0].text == "line"
 
 
 def _kernel_symbols(path: Path, names: set[str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ torch's own functions still assemble the sources and choose the flags. Only comp
 
 import functools
 import inspect
+import logging
 import os
 import re
 import shlex
@@ -18,15 +19,17 @@ from typing import Any
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import diagnostics, extension, stock_fallback, toolchain, torch_internals
+from harness.build import diagnostics, extension, inlining, stock_fallback, toolchain, torch_internals, user_folders
 from harness.build.commands import CompilerFailed
 from harness.build.locate import SourceMap
 from harness.build.outcome import CompileError, NeedsGpu
-from harness.build.recipe import Recipe, Unit, local_headers, without_unused_folders
+from harness.build.recipe import Recipe, Unit, local_headers
+from harness.build.tokens import Unsupported
 from harness.record import Build, compiler_errors
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _build_lock = threading.RLock()  # reading a recipe patches torch's module
+_log = logging.getLogger(__name__)
 _keys_by_name: dict[str, list[str]] = {}
 
 
@@ -193,21 +196,34 @@ def _recipe(
     units = []
     for path, text, folder in sources:
         is_cuda = bool(cuda and torch_internals.is_cuda_file(path))
-        flags = nvcc_flags if is_cuda else cxx_flags
-        headers = local_headers(text, folder, flags)
-        if headers and folder:  # the source is compiled in the cache, away from its neighbours
-            flags = (f"-I{folder}", *flags)
-        elif not headers:
-            flags = without_unused_folders(flags)
         compiler = (f"{toolchain.cuda_home()}/bin/nvcc",) if is_cuda else toolchain.cxx()
-        unit = Unit(path.name, text, is_cuda, compiler, flags, headers)
+        unit = Unit(
+            path.name, text, is_cuda, compiler, user_folders.normalised(nvcc_flags if is_cuda else cxx_flags), ""
+        )
+        unit = _with_own_headers(unit, folder, may_inline=not (settings.stock or (is_cuda and settings.lineinfo)))
         if is_cuda and settings.lineinfo:
             origins = [(str(path), number + 1) for number in range(text.count("\n") + 1)]
             if inline:
                 origins = [(settings.source_map.filename, line) for line in settings.source_map.lines(text)]
-            unit = replace(unit, flags=(*flags, "-lineinfo"), origins=tuple(origins))
+            unit = replace(unit, flags=(*unit.flags, "-lineinfo"), origins=tuple(origins))
         units.append(unit)
-    return Recipe(name, tuple(units), link_flags, bool(cuda), settings.stock)
+    return Recipe(name, tuple(units), user_folders.link_flags(link_flags), bool(cuda), settings.stock)
+
+
+def _with_own_headers(unit: Unit, folder: Path | None, *, may_inline: bool) -> Unit:
+    """The unit without the user's folders where it can do without them, and otherwise with its headers' digest."""
+    alone = replace(unit, flags=user_folders.without_include_folders(unit.flags))
+    if not (digest := local_headers(unit.text, folder, unit.flags)):
+        return alone
+    if may_inline:
+        try:
+            text = inlining.inlined(unit.name, unit.text, folder, unit.flags)
+            if not local_headers(text, folder, unit.flags):
+                return replace(alone, text=text, original=unit.text)
+        except (Unsupported, IndexError, RecursionError) as reason:  # the last two: a malformed or circular #include
+            _log.debug("%s: %r", unit.name, reason)
+    # The source is compiled in the cache, away from its neighbours.
+    return replace(unit, flags=(f"-I{folder}", *unit.flags) if folder else unit.flags, local_headers=digest)
 
 
 def _stock_flags(name: str, request: dict[str, Any], cuda: bool, settings: _Settings) -> list[tuple[str, ...]]:

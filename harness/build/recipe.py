@@ -11,10 +11,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.build import toolchain
+from harness.build import toolchain, user_folders
 from harness.build.cache import key_of
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w+))', re.MULTILINE)
+_INCLUDE = re.compile(
+    r'(?:^[ \t]*#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w+))',
+    re.MULTILINE,
+)
 _HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".cuh", ".inl", ".inc"}
 _PATH_FLAGS = ("-I", "-isystem", "-iquote", "--include-path")
 _FORCED_INCLUDES = ("-include", "--pre-include")
@@ -92,19 +95,14 @@ def stock_name(folder: str) -> str | None:
     return None
 
 
-def without_unused_folders(flags: Sequence[str]) -> tuple[str, ...]:
-    """For a source that reaches no header of the user's: its flags without the user's `-I` folders."""
-    is_system = ("-I/usr/", "-I/opt/")  # torch's and the toolkit's own headers may reach into those
-    return tuple(f for f in flags if not f.startswith("-I/") or f.startswith(is_system) or stock_name(f[2:]))
-
-
 def local_headers(text: str, folder: Path | None, flags: Sequence[str]) -> str:
-    """A digest of the headers that `text` reaches in the user's own folders, or nothing if it reaches none."""
+    """A digest of the headers that `text` may reach in the user's own folders, or nothing if it reaches none."""
     stock_roots = toolchain.stock_folders().values()
     folders = [path for path in _search_path(flags) if not any(map(path.is_relative_to, stock_roots))]
-    forced = "".join(f'#include "{flag}"\n' for before, flag in itertools.pairwise(flags) if before in _FORCED_INCLUDES)
+    forced = [flag for before, flag in itertools.pairwise(flags) if before in _FORCED_INCLUDES]
+    forced += map(str, user_folders.headers_that_others_may_include(flags))
     seen: dict[Path, tuple[str, str]] = {}
-    pending = [(forced + text, folder)]
+    pending = [("".join(f'#include "{file}"\n' for file in forced) + text, folder)]
     while pending:
         text, folder = pending.pop()
         for name, file in _included(text, [folder, *folders] if folder else folders):
@@ -130,7 +128,7 @@ def _search_path(flags: Sequence[str]) -> Iterator[Path]:
         if previous in _PATH_FLAGS:
             yield Path(flag)
         elif joined := re.fullmatch(r"(?:-I|-isystem=?|-iquote|--include-path=)(.+)", flag):
-            yield Path(joined[1])
+            yield from map(Path, dict.fromkeys([joined[1], *joined[1].split(",")]))
 
 
 def _linked_files(flags: Sequence[str]) -> list[Path]:

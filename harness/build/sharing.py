@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from harness.build import toolchain
+from harness.build import toolchain, user_folders
 from harness.build.recipe import Recipe, Unit, stock_name
 
 _VALUE = r"[\w+,=-]*(?:\.\d+)?"
@@ -61,12 +61,6 @@ def _are_safe(flags: Sequence[str]) -> bool:
 
 
 def _is_stock(flag: str, prefix: str) -> bool:
+    """No solution has run in this process, so its environment is the machine's."""
     folder = flag.removeprefix(prefix)
-    return flag.startswith(prefix) and (stock_name(folder) is not None or folder in _added_by_the_environment())
-
-
-def _added_by_the_environment() -> set[str]:
-    """The folders that torch puts into every CUDA build on this machine. No solution has run in this process."""
-    cudnn = os.environ.get("CUDNN_HOME") or os.environ.get("CUDNN_PATH")
-    folders = {os.path.join(cudnn, name) for name in ("include", "lib64")} if cudnn else set()
-    return folders | set(filter(None, [os.environ.get("CUDA_INC_PATH")]))
+    return flag.startswith(prefix) and (stock_name(folder) is not None or folder in user_folders.added_by_torch())

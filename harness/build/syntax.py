@@ -74,6 +74,11 @@ class Source:
     def declarations(self) -> list[Declaration]:
         return list(self.read(self.code, nested=False))
 
+    def condition_depth(self, position: int) -> int:
+        """How many `#if` blocks are open at this position in the text."""
+        verbs = [parts[0].text for directive, parts in self.directives.items() if parts and directive.start < position]
+        return sum(verb in ("if", "ifdef", "ifndef") for verb in verbs) - verbs.count("endif")
+
     def words(self, tokens: Sequence[Token]) -> set[str]:
         """The names in the tokens and in the macros that they use.
 

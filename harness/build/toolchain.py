@@ -93,6 +93,18 @@ def is_gcc() -> bool:
     return "Free Software Foundation" in _output(*cxx(), "--version")
 
 
+def system_include_folders() -> list[Path]:
+    """Where the C++ compiler looks for headers by itself."""
+    listing = _output(*cxx(), "-E", "-v", "-xc++", os.devnull).partition("#include <...>")[2].partition("End of")[0]
+    return [Path(folder) for folder in re.findall(r"^ (/.*)", listing, re.MULTILINE)]
+
+
+def system_library_folders() -> set[Path]:
+    """Where the C++ compiler has the linker look for libraries by itself, with links resolved."""
+    found = re.search(r"^libraries: =(.*)", _output(*cxx(), "-print-search-dirs"), re.MULTILINE)
+    return {Path(folder).resolve() for folder in found[1].split(":")} if found else set()
+
+
 def nvcc_release() -> tuple[int, ...]:
     """`(13, 0)` for CUDA 13.0."""
     return tuple(int(part) for part in versions().get("nvcc", "0.0").split(".")[:2])

@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from harness.build import cache, intercept, toolchain, torch_internals
+from harness.build import cache, intercept, sharing, toolchain, torch_internals
 from harness.build.commands import Runner
 from harness.build.objects import Compiler
 from harness.build.outcome import BuildTimeout, CompileError, ToolMissing
@@ -443,6 +443,66 @@ def test_the_solutions_target_holds_and_so_does_an_inherited_a_target(monkeypatc
     monkeypatch.setenv(name := "TORCH_CUDA_ARCH_LIST", inherited)
     recipe = recipe_of(f"import os\nNAME = {name!r}\n{statement}\nload_inline('targets', '', '// nothing')")
     assert set(re.findall(r",code=(\w+)", " ".join(recipe.units[1].flags))) == targets
+
+
+def with_folders(folders, ldflags=()):
+    options = f"extra_include_paths={list(map(str, folders))!r}, extra_ldflags={list(map(str, ldflags))!r}"
+    return recipe_of(f"load_inline('folders', '', '#include <cub/version.cuh>', {options})")
+
+
+@needs_nvcc
+def test_a_folder_that_changes_nothing_leaves_the_build_shared(tmp_path):
+    (tmp_path / "unused.h").touch()
+    (tmp_path / "link").symlink_to(toolchain.cuda_home() / "bin")
+    toolkit = (tmp_path / "link").resolve().parent
+    idle = [tmp_path, "/usr/local/cuda-0.0/include", "/opt/no/cutlass/include", "/usr/include"]
+    assert with_folders(idle, [f"-L{tmp_path}", "-L/opt/no/stubs", "-L/usr/lib"]).key == with_folders([]).key
+    folders = [folder for folder in (toolkit / "include", toolkit / "include/cccl") if folder.is_dir()]
+    assert sharing.is_shareable(with_folders(folders, [f"-L{toolkit}/lib64", "-lcuda"]))
+
+
+@needs_nvcc
+@pytest.mark.parametrize("name", ["cuda_fp16.h", "vector", "c10/macros/Macros.h", "cudnn.h"])
+def test_a_header_that_only_torchs_own_would_include_is_in_the_key(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    keys = {with_folders([]).key}
+    for text in ("// one", "// two"):
+        (tmp_path / name).write_text(text)
+        keys.add((recipe := with_folders([tmp_path])).key)
+        assert all(f"-I{tmp_path}" in unit.flags for unit in recipe.units) and not sharing.is_shareable(recipe)
+    assert len(keys) == 3
+
+
+@needs_nvcc
+def test_a_folder_with_a_linked_library_is_kept(tmp_path):
+    (tmp_path / "libmine.a").touch()
+    recipe = with_folders([], [f"-L{tmp_path}", "-lmine"])
+    assert f"-L{tmp_path}" in recipe.link_flags and not sharing.is_shareable(recipe)
+
+
+@needs_nvcc
+def test_a_source_with_headers_of_its_own_is_split_and_sees_each_change(tmp_path):
+    (tmp_path / "tile.cuh").write_text(
+        '#pragma once\n#include <torch/extension.h>\n#include "size.h"\n'
+        "__global__ void fill(float* y) { __shared__ float tile[SIZE]; tile[(int)y[1]] = 1; y[0] = tile[(int)y[2]]; }\n"
+    )
+    source = f'''
+cuda = """
+#include "tile.cuh"
+#include <size.h>
+int size() {{ return SIZE; }}
+void launch(torch::Tensor x) {{ fill<<<1, 1>>>(x.data_ptr<float>()); }}
+"""
+ext = load_inline("own", "int size();", cuda, functions="size", extra_include_paths=[{str(tmp_path)!r}])
+'''
+    for size in (8, 16):
+        (tmp_path / "size.h").write_text(f"#ifndef SIZE_H\n#define SIZE_H\nconstexpr int SIZE = {size};\n#endif\n")
+        result = run(source)
+        (build,) = result.builds
+        assert (build.method, result.ext.size(), build.kernels[0].shared_bytes) == ("split", size, 4 * size)
+    assert sharing.is_shareable(recipe_of(source))
+    broken = source.replace("return SIZE", "return nowhere")
+    assert run(broken).error.summary.startswith(f"mine.py:{line_of(broken, 'nowhere')}: error: ")
 
 
 @needs_nvcc
