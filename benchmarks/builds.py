@@ -69,7 +69,13 @@ def measure(way: str, solution: str, problem: str, folder: str, arch: str) -> No
 
     side, source = Side(), Path(solution).read_text()
     if way == "fast":
-        from harness.build import intercept
+        from harness.build import cache, intercept, sharing
+
+        class Builder(intercept.Builder):
+            def obtain(self, recipe: Any, *rest: Any) -> Any:
+                if not sharing.is_shareable(recipe):  # as in a sandboxed worker, where it then takes the stock route
+                    cache.use_private(Path(folder))
+                return super().obtain(recipe, *rest)
 
         intercept.install(
             source=source,
@@ -80,6 +86,7 @@ def measure(way: str, solution: str, problem: str, folder: str, arch: str) -> No
             timeout_s=3600,
             on_start=lambda: None,
             on_end=lambda build: side.methods.extend([build.method] if build else []),
+            builder=Builder(),
         )
 
     def timed(load_inline: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

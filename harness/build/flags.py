@@ -18,12 +18,14 @@ _BINDINGS_ABI = re.compile(r'-DPYBIND11_(?:COMPILER_TYPE|STDLIB|BUILD_ABI)="\w*"
 _HARMLESS = re.compile(r"-fPIC|-w|-l\w+|-W(?:all|extra|no-[\w-]+)")
 _DEVICE_SWITCH = re.compile(
     r"--?(?:use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(?:expt-)?extended-lambda"
-    r"|extra-device-vectorization|restrict|res-usage|resource-usage|Wno-deprecated-gpu-targets)"
+    r"|extra-device-vectorization|restrict|res-usage|resource-usage|Wno-deprecated-gpu-targets"
+    r"|allow-unsupported-compiler|disable-warnings|t\d+)"
 )
 _DEVICE_OPTION = re.compile(
     r"--?(?:gencode|generate-code|arch|gpu-architecture|code|gpu-code|Xptxas|ptxas-options|maxrregcount|ftz|fmad"
-    r"|prec-div|prec-sqrt|threads|diag-suppress)(=.*)?"
+    r"|prec-div|prec-sqrt|threads|t|split-compile|diag-suppress|Xfatbin)(=.*)?"
 )
+SILENCES_A_WARNING = r"--diag_suppress=\w+"  # as an option of nvcc's front end, whose others change the language
 _HOST_OPTION = re.compile(r"(?:-Xcompiler|--compiler-options)(?:=(.*))?")
 
 
@@ -89,6 +91,11 @@ def _for_host(nvcc_flags: tuple[str, ...]) -> list[str]:
         elif device := _DEVICE_OPTION.fullmatch(flag):
             if not device[1]:
                 next(flags, "")
+        elif flag == "--std":
+            own.append(f"-std={next(flags, '')}")
+        elif flag.partition("=")[0] == "-Xcudafe":
+            if not re.fullmatch(SILENCES_A_WARNING, flag.partition("=")[2] or next(flags, "")):
+                raise Unsupported("the effect of this -Xcudafe on host code is unknown")
         elif flag == "-ccbin" and os.environ.get("CC"):  # torch adds it, and CXX is then that compiler's other name
             if next(flags, "") != os.environ["CC"]:
                 raise Unsupported("-ccbin names another host compiler")

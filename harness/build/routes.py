@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from harness.build.commands import CompilerFailed
 from harness.build.fast import Job, Planner
+from harness.build.macros import with_declarations_expanded
 from harness.build.objects import Compiler, Object
 from harness.build.recipe import Recipe, Unit
 from harness.build.syntax import Source
@@ -62,7 +63,9 @@ class _Routes:
         self._uses_torch = bool(_TORCH_INCLUDE.search(unit.text) or unit.local_headers)
         self.planner = None
         if self._uses_torch:
-            self.planner = _try_plan(unit.name, lambda: Planner(unit, Source(unit.text), compiler))
+            self.planner = _try_plan(
+                unit.name, lambda: Planner(unit, with_declarations_expanded(Source(unit.text)), compiler)
+            )
         self._rejected = False
         self._jobs = self._fast_jobs()
         self._job: Job | None = None

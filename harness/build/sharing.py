@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 
 from harness.build import toolchain, user_folders
+from harness.build.flags import SILENCES_A_WARNING
 from harness.build.recipe import Recipe, Unit, stock_name
 
 _VALUE = r"[\w+,=-]*(?:\.\d+)?"
@@ -18,13 +19,23 @@ _HOST = (
 )
 _DEVICE = (
     r"--?(?:use[_-]fast[_-]math|expt-[\w-]+|extended-lambda|lineinfo|generate-line-info|restrict|std=[\w+]+|G"
-    r"|extra-device-vectorization|allow-unsupported-compiler|Wno-[\w-]+)"
+    r"|extra-device-vectorization|allow-unsupported-compiler|Wno-[\w-]+|res-usage|resource-usage"
+    r"|disable-warnings|t\d+|lcuda|lcudart|lcublas\w*)"
 )
 _WITH_A_VALUE = (
-    r"--?(?:gencode|generate-code|arch|gpu-architecture|code|maxrregcount|ftz|prec-div|prec-sqrt|fmad|threads|std)"
+    r"--?(?:gencode|generate-code|arch|gpu-architecture|code|gpu-code|maxrregcount|ftz|prec-div|prec-sqrt|fmad"
+    r"|threads|t|split-compile|diag-suppress|std)"
 )
-_FOR_THE_HOST, _FOR_PTXAS = ("-Xcompiler", "--compiler-options"), ("-Xptxas", "--ptxas-options")
-_PTXAS = r"-v|-O\d|--?(?:verbose|warn-[\w-]+|(?:dlcm|dscm|maxrregcount|allow-expensive-optimizations)=\w+)"
+_PTXAS = (
+    r"-v|-O\d|--?(?:verbose|warn-[\w-]+|(?:dlcm|dscm|def-(?:load|store)-cache|maxrregcount|opt-level"
+    r"|register-usage-level|allow-expensive-optimizations)=\w+)"
+)
+_PASSED_ON = {  # nvcc's options that hand a list of flags to another tool, and the flags that are safe there
+    **dict.fromkeys(("-Xcompiler", "--compiler-options"), _HOST),
+    **dict.fromkeys(("-Xptxas", "--ptxas-options"), _PTXAS),
+    "-Xcudafe": SILENCES_A_WARNING,
+    "-Xfatbin": r"-compress-all",
+}
 _LINK = r"-shared|-pthread|-fopenmp|-l[\w+-]+|-Wl,--(?:no-)?as-needed"
 _NAME = r"\w[\w.-]*\.(?:cu|cpp|cc|cxx|c)"
 
@@ -48,11 +59,15 @@ def _are_safe(flags: Sequence[str]) -> bool:
             is_safe = _is_stock(next(remaining, ""), "")
         elif flag == "-ccbin":  # torch adds the machine's CC
             is_safe = next(remaining, "") == os.environ.get("CC")
-        elif name in _FOR_THE_HOST or name in _FOR_PTXAS:
-            pattern, parts = _HOST if name in _FOR_THE_HOST else _PTXAS, value if equals else next(remaining, "")
+        elif flag in ("-D", "-U"):
+            is_safe = bool(re.fullmatch(_HOST, flag + next(remaining, ""), re.ASCII))
+        elif name in _PASSED_ON:
+            pattern, parts = _PASSED_ON[name], value if equals else next(remaining, "")
             is_safe = all(re.fullmatch(pattern, part, re.ASCII) for part in parts.strip("'").split(","))
         elif re.fullmatch(_WITH_A_VALUE, name):
-            is_safe = bool(re.fullmatch(r"\w[\w=,+]*", value if equals else next(remaining, ""), re.ASCII))
+            is_safe = bool(
+                re.fullmatch(r"\w[\w=,+]*(?:\[[\w,]+\])?", value if equals else next(remaining, ""), re.ASCII)
+            )
         else:
             is_safe = _is_stock(flag, "-I") or bool(re.fullmatch(f"{_HOST}|{_DEVICE}", flag, re.ASCII))
         if not is_safe:

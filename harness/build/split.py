@@ -6,6 +6,7 @@ kernels' prototypes, and each `kernel<<<config>>>(arguments)` expanded as nvcc e
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from harness.build.diagnostics import LOCAL_NAMESPACE
 from harness.build.includes import DEVICE_PRELUDE, UMBRELLAS, including, is_device_header, is_torch_header
@@ -29,8 +30,12 @@ class Split:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        if any(_ANY_DEVICE & source.words(body) and "{" in _texts(body) for body in source.macros.values()):
-            raise Unsupported("a macro defines device code")
+        defining = {
+            name for name in source.macros if "{" in (texts := source.texts_behind(name)) and _ANY_DEVICE & texts
+        }
+        for item in source.declarations:
+            if used := defining & source.words(item.tokens[: item.body] if item.function else item.tokens):
+                raise Unsupported(f"the macro {min(used)} defines device code, and could not be expanded")
         self._words = {item: source.words(item.tokens) for item in source.declarations}
         self._kinds = {item: self._kind(item) for item in source.declarations}
         self._kernels = self._of_kind("kernel")
@@ -189,8 +194,8 @@ class Split:
             first = name = (template_opening(tokens, at - 1) if texts[at - 1] == ">" else at) - 1
             while first >= 2 and texts[first - 1] == "::" and tokens[first - 2].kind == "name":
                 first -= 2
-            if name < 0 or texts[name] not in self.kernel_names:
-                raise Unsupported("something other than a kernel's name is launched")
+            if name < 0 or not (texts[name] in self.kernel_names or self._is_a_local_pointer(texts, first, at)):
+                raise Unsupported("what is launched is neither a kernel's name nor a local variable")
             if self._inside_macro_call(tokens, at):
                 raise Unsupported("a launch is an argument of a macro")
             launched.add(name)
@@ -212,6 +217,15 @@ class Split:
         for index, text in enumerate(texts):
             if text in self.kernel_names and index not in launched and _is_called(texts, index):
                 raise Unsupported(f"{text} may be called without a launch configuration")
+
+    def _is_a_local_pointer(self, texts: Sequence[str], first: int, launch: int) -> bool:
+        """Whether a launch names an earlier variable or parameter, as after `auto kernel = gemm<128>;`."""
+        name = texts[first]
+        if first != launch - 1 or texts[first - 1] in (".", "->", "*") or not name.isidentifier():
+            return False
+        if name in self._source.macros or any(name in item.names for item in self._source.declarations):
+            return False
+        return any(text == name and after in ("=", ",", ")") for text, after in pairwise(texts[:first]))
 
     def _inside_macro_call(self, tokens: Sequence[Token], at: int) -> bool:
         """There, the commas of `<<<a, b>>>` separate arguments. torch's dispatch macros are variadic, so safe."""

@@ -92,6 +92,11 @@ class Source:
             pending += [self.macros[word] for word in new if word in self.macros]
         return found
 
+    def texts_behind(self, name: str) -> set[str]:
+        """Every token in this macro and in those that it uses. Nothing if `name` is no macro."""
+        body = self.macros.get(name, [])
+        return {token.text for macro in (name, *self.words(body)) for token in self.macros.get(macro, [])}
+
     def read(self, tokens: Sequence[Token], *, nested: bool) -> Iterator[Declaration]:
         """The declarations in a file, a namespace or a class body."""
         start = 0

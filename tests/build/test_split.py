@@ -1,18 +1,20 @@
-"""The decisions behind the fast routes, and the reading of compilers' output. No compiler runs here."""
+"""The decisions behind the fast routes, and the reading of compilers' output. Nothing is compiled here."""
 
 import ast
+import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.build import diagnostics, names
+from harness.build import diagnostics, names, sharing, toolchain
 from harness.build.flags import host_flags
 from harness.build.locate import SourceMap
-from harness.build.recipe import Unit, portable
+from harness.build.macros import with_declarations_expanded
+from harness.build.recipe import Recipe, Unit, portable
 from harness.build.split import Split
 from harness.build.syntax import Source
-from harness.build.tokens import Unsupported
+from harness.build.tokens import Unsupported, lex
 from harness.record import KernelResources
 
 KERNEL = "__global__ void k(float* x) { x[0] = 1; }\n"
@@ -74,7 +76,9 @@ def test_a_longer_kernel_leaves_the_host_half_alone_unless_it_quotes_lines():
     [
         KERNEL + "void f() { k(nullptr); }",
         KERNEL + "void g(float*) {} void f() { g<<<1, 1>>>(nullptr); }",
-        KERNEL + "void f() { auto p = k; p<<<1, 1>>>(nullptr); }",
+        KERNEL + "void f(S s) { auto p = k; s.p<<<1, 1>>>(nullptr); }",
+        KERNEL + "void f() { from_a_header<<<1, 1>>>(nullptr); }",
+        "#define METHOD __device__ P() {}\nstruct P { METHOD }; void f() { P p; }",
         KERNEL + "void f() { k<<<1, 1> > >(nullptr); }",
         KERNEL + "#define RUN(x) x\nvoid f() { RUN(k<<<1, 1>>>(nullptr)); }",
         KERNEL + "void f() { __shared__ float s[2]; }",
@@ -95,13 +99,57 @@ def test_what_might_change_meaning_is_not_split(text):
         Split(Source(text))
 
 
+@pytest.mark.parametrize(
+    "host",
+    ["void f() { auto p = k; p<<<1, 2>>>(x); }", "template <class K> void f(K p, float* x) { p<<<1, 2>>>(x); }"],
+)
+def test_a_kernel_may_be_launched_through_a_local_pointer(host):
+    assert "(__cudaPushCallConfiguration(1, 2) ? (void)0 : p(x))" in Split(Source(KERNEL + host)).host
+
+
+def test_a_kernel_may_use_a_macro_that_declares_shared_memory():
+    split = Split(Source("#define STAGE do { __shared__ int s[2]; } while (0)\n__global__ void k() { STAGE; }"))
+    assert "{ STAGE; }" in split.device()
+
+
+MAKE = "#define MAKE(T, N) \\\n  __global__ void k_##N(T* x) { x[0] += N; x[1] -=-N; printf(#T #N); } // twice\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "kernels"),
+    [
+        (MAKE + "MAKE(float, 8)\nMAKE(unsigned  int,\n 16) int line = __LINE__;", {"k_8", "k_16"}),
+        (MAKE + "#define BOTH(T) MAKE(T, 1) MAKE(T, 2)\nnamespace a::b { BOTH(3) }", {"k_1", "k_2"}),
+        (MAKE + "MAKE(int, 1)\n#undef MAKE\n#define MAKE() __global__ void other() {}\nMAKE()", {"k_1", "other"}),
+        ('#define ONE __global__ void one() { f(a, b); }\nextern "C" { ONE }', {"one"}),
+        ("#define K(name, step) __global__ void name(int i) { i = 1-step; }\nK(a, -1) K(b, g(1, 2))", {"a", "b"}),
+        (MAKE + "#define EIGHT 8\n#define OUTER(N) MAKE(int, N)\nOUTER(EIGHT)", None),
+        ("#define TWO a, b\n#define F(x, y) x\n#define K(z) __global__ void k() { F(z); }\nK(TWO)", None),
+        ("#define K(...) __global__ void k(__VA_ARGS__) {}\nK(int a)", None),
+        ("#ifdef X\n#define K __global__ void a() {}\n#else\n#define K __global__ void b() {}\n#endif\nK", None),
+    ],
+)
+def test_a_macro_that_defines_kernels_is_expanded_as_the_preprocessor_does_it(text, kernels):
+    def preprocessed(text):
+        output = subprocess.check_output([*toolchain.cxx(), "-E", "-P", "-xc++", "-"], input=text, text=True)
+        return [token.text for token in lex(output)], "--1" in output
+
+    source = with_declarations_expanded(Source(text))
+    assert preprocessed(source.text) == preprocessed(text)
+    if kernels:
+        assert Split(source).kernel_names == kernels
+    else:
+        with pytest.raises(Unsupported):
+            Split(source)
+
+
 @given(st.data())
 def test_mangled_source_is_split_or_refused(data):
     start = data.draw(st.integers(0, len(SOURCE)))
     junk = data.draw(st.sampled_from(["", "}", "<", "(", '"', "/*", "<<<", "template", "#"]))
     text = SOURCE[:start] + junk + SOURCE[start + data.draw(st.integers(0, 30)) :]
     try:
-        split = Split(Source(text))
+        split = Split(with_declarations_expanded(Source(text)))
     except (Unsupported, IndexError):  # both send the source to the stock build
         return
     assert split.host.startswith("#")
@@ -136,10 +184,37 @@ def test_host_flags_follow_nvcc():
     assert flags.all == ("-std=c++17", "-fPIC", "-O3", "-fopenmp", "-DN=2", "-Wall")
 
 
-@pytest.mark.parametrize("flag", ["-rdc=true", "-G", "-Werror", "--default-stream=per-thread", "-D_GLIBCXX_DEBUG"])
+@pytest.mark.parametrize(
+    "flag", ["-rdc=true", "-G", "-Werror", "-Xcudafe=--c99", "--default-stream=per-thread", "-D_GLIBCXX_DEBUG"]
+)
 def test_an_unknown_flag_goes_to_the_stock_build(flag):
     with pytest.raises(Unsupported):
         host_flags(cuda_unit(flag))
+
+
+def is_shared(*flags):
+    unit = Unit("cuda.cu", "", True, (f"{toolchain.cuda_home()}/bin/nvcc",), flags, "")
+    return sharing.is_shareable(Recipe("name", (unit,), (), True, False))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ptxas-options=-v,--register-usage-level=10 -Xptxas --opt-level=3",
+        "-gencode arch=compute_90a,code=[sm_90a,compute_90a] -t4 --split-compile 0",
+        "-Xcudafe --diag_suppress=177 --diag-suppress=550,177 -Xfatbin -compress-all",
+        "--std c++17 -D N=2 -U M -lcuda --resource-usage",
+    ],
+)
+def test_the_flags_of_tuned_kernels_keep_a_build_fast_and_shared(flags):
+    assert host_flags(cuda_unit(*flags.split())).standard == "-std=c++17" and is_shared(*flags.split())
+
+
+@pytest.mark.parametrize(
+    "flags", ["-Xcudafe --gen_c_file_name=a", "-Xfatbin --create=a", "-D a`b`", "-Xptxas -o=a", "-lib"]
+)
+def test_a_flag_that_may_write_or_run_something_is_not_shared(flags):
+    assert not is_shared(*flags.split())
 
 
 def test_keys_name_no_folder():
