@@ -19,7 +19,6 @@ from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
 from harness.sources import back_end_use
 from harness.sources.reading import source_from_text
-from harness.system import back_ends
 
 __all__ = ["compute_score", "kernel_reward", "make_reward"]
 
@@ -145,9 +144,9 @@ def _awaited(future: Future[Record]) -> float | None:
 
 
 def _lacks_a_package(record: Record) -> bool:
-    """If that were no miss, a model could escape every bad reward with one import."""
-    missing = back_ends.PACKAGES.keys() - set(record.versions.get("back_ends", "").split())
-    return record.verdict == Verdict.NEEDS_GPU and bool(missing & back_end_use.packages(record.source))
+    """If that were no miss, a model could escape every bad reward with one import or include."""
+    needed = back_end_use.packages(record.source) | back_end_use.header_libraries(record.source)
+    return record.verdict == Verdict.NEEDS_GPU and bool(needed.difference(record.versions.get("back_ends", "").split()))
 
 
 def _reward(record: Record) -> float:

@@ -78,6 +78,7 @@ def test_a_missing_package_is_a_miss_and_a_lost_server_is_not(judge, caplog):
     needs = {"verdict": Verdict.NEEDS_GPU, "versions": {"back_ends": "triton"}}
     assert judge.reward(record(source="import tilelang", **needs)) == 0
     assert judge.reward(record(source="from cuda import tile", **needs | {"versions": {"back_ends": "cuda"}})) == 0
+    assert judge.reward(record(source="code = '#include <cute/tensor.hpp>'", **needs)) == 0
     assert judge.reward(record(source="import triton", **needs)) is None
     assert judge.reward(HarnessError("Lost the server")) is None and "Lost the server" in caplog.text
 

@@ -22,10 +22,11 @@ from torch.utils import cpp_extension
 from harness.build import diagnostics, extension, inlining, stock_fallback, toolchain, torch_internals, user_folders
 from harness.build.commands import CompilerFailed
 from harness.build.locate import SourceMap
-from harness.build.outcome import CompileError, NeedsGpu
-from harness.build.recipe import Recipe, Unit, local_headers
+from harness.build.outcome import CompileError, HeaderLibraryMissing, NeedsGpu
+from harness.build.recipe import Recipe, Unit, local_headers, search_path
 from harness.build.tokens import Unsupported
 from harness.record import Build, compiler_errors
+from harness.system import back_ends
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _build_lock = threading.RLock()  # reading a recipe patches torch's module
@@ -120,7 +121,7 @@ def _build_and_load(
 
     def failure(log: str) -> CompileError:
         units = {unit.name: unit.original or unit.text for unit in recipe.units} if inline else {}
-        return CompileError(diagnostics.summarise(log, units, settings.source_map), log)
+        return _error_type(log, call)(diagnostics.summarise(log, units, settings.source_map), log)
 
     with ExitStack() as held:
         try:
@@ -138,7 +139,7 @@ def _build_with_torch(
     function: Callable[..., Any], call: dict[str, Any], settings: _Settings, report: Callable[[Build], None]
 ) -> Any:
     def failure(log: str) -> CompileError:
-        return CompileError(diagnostics.summarise(log, {}, settings.source_map), log)
+        return _error_type(log, call)(diagnostics.summarise(log, {}, settings.source_map), log)
 
     files = [call["sources"]] if isinstance(call.get("sources"), str) else call.get("sources", ())
     cuda = bool(call.get("with_cuda") or call.get("cuda_sources") or any(str(file).endswith(".cu") for file in files))
@@ -151,6 +152,14 @@ def _build_with_torch(
         raise failure(str(error)) from None
     report(build)
     return loaded
+
+
+def _error_type(log: str, call: dict[str, Any]) -> type[CompileError]:
+    """A wrong name for a header of a library that the build can see is an ordinary compile error."""
+    flags = " ".join([*(call.get("extra_cflags") or ()), *(call.get("extra_cuda_cflags") or ())]).split()
+    folders = [*search_path(flags), *map(Path, call.get("extra_include_paths") or ())]
+    name = back_ends.library_of(compiler_errors.missing_header(log))
+    return HeaderLibraryMissing if name and not back_ends.HEADER_LIBRARIES[name].is_in(folders) else CompileError
 
 
 @contextmanager

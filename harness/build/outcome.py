@@ -14,6 +14,10 @@ class BuildTimeout(CompileError):
     """The compilers ran past the build's limit. Never cached."""
 
 
+class HeaderLibraryMissing(CompileError):
+    """The source includes a header of a known library, such as CUTLASS, that is in none of the folders searched."""
+
+
 class ToolMissing(Exception):
     """There is no nvcc (`cuda` is true) or no C++ compiler. The message says what to install."""
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from harness.build import toolchain, user_folders
 from harness.build.cache import key_of
+from harness.system import back_ends
 
 _INCLUDE = re.compile(
     r'(?:^[ \t]*#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w+))',
@@ -21,7 +22,6 @@ _INCLUDE = re.compile(
 _HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".cuh", ".inl", ".inc"}
 _PATH_FLAGS = ("-I", "-isystem", "-iquote", "--include-path")
 _FORCED_INCLUDES = ("-include", "--pre-include")
-SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 
 
@@ -70,7 +70,7 @@ def software(*, cuda: bool) -> list[object]:
         sysconfig.get_config_var("SOABI"),
         platform.libc_ver(),
         toolchain.cxx()[1:],
-        [os.environ.get(name) for name in (*SEARCH_VARIABLES, *(NVCC_VARIABLES if cuda else ()))],
+        [os.environ.get(name) for name in (*back_ends.SEARCH_VARIABLES, *(NVCC_VARIABLES if cuda else ()))],
     ]
 
 
@@ -98,7 +98,7 @@ def stock_name(folder: str) -> str | None:
 def local_headers(text: str, folder: Path | None, flags: Sequence[str]) -> str:
     """A digest of the headers that `text` may reach in the user's own folders, or nothing if it reaches none."""
     stock_roots = toolchain.stock_folders().values()
-    folders = [path for path in _search_path(flags) if not any(map(path.is_relative_to, stock_roots))]
+    folders = [path for path in search_path(flags) if not any(map(path.is_relative_to, stock_roots))]
     forced = [flag for before, flag in itertools.pairwise(flags) if before in _FORCED_INCLUDES]
     forced += map(str, user_folders.headers_that_others_may_include(flags))
     seen: dict[Path, tuple[str, str]] = {}
@@ -122,8 +122,9 @@ def _included(text: str, folders: list[Path]) -> Iterator[tuple[str, Path]]:
         yield from ((name or file.name, file.resolve()) for file in files if os.path.isfile(file))
 
 
-def _search_path(flags: Sequence[str]) -> Iterator[Path]:
-    yield from (Path(folder) for name in SEARCH_VARIABLES for folder in os.environ.get(name, "").split(":") if folder)
+def search_path(flags: Sequence[str]) -> Iterator[Path]:
+    """The folders that the environment and the flags give the compiler for headers."""
+    yield from back_ends.folders_in_the_environment()
     for previous, flag in zip(["", *flags], flags, strict=False):
         if previous in _PATH_FLAGS:
             yield Path(flag)

@@ -14,6 +14,7 @@ from harness.build import recipe, toolchain
 from harness.engine.protocol.starting import StartJudge, StartWorker
 from harness.errors import HarnessError
 from harness.settings import Settings
+from harness.system import back_ends
 from harness.system.child import Child, Gone
 from harness.system.paths import PACKAGE, bytecode_dir, cache_dir
 from harness.system.processes import module_command, usable_cores
@@ -34,7 +35,7 @@ _KEPT = (
         "CUBLAS_WORKSPACE_CONFIG",
     ),
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "HARNESS_CACHE_GIB"),
-    *(*recipe.SEARCH_VARIABLES, *recipe.NVCC_VARIABLES, "LIBRARY_PATH", "POPCORN2_*"),
+    *(*back_ends.SEARCH_VARIABLES, *recipe.NVCC_VARIABLES, "LIBRARY_PATH", "POPCORN2_*"),
 )
 
 

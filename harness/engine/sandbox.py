@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness.build import toolchain
 from harness.errors import HarnessError
-from harness.system import confinement
+from harness.system import back_ends, confinement
 from harness.system.confinement import Policy
 from harness.system.paths import PACKAGE, cache_dir
 
@@ -96,6 +96,7 @@ def system_paths() -> tuple[Path, ...]:
     """The system, Python with its packages, the harness and the toolkit, less the caller's own folders."""
     roots = [*_SYSTEM, *sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages()]
     roots += [sys.prefix, sys.base_prefix, sys.pycache_prefix or "", *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+    roots += map(str, back_ends.folders_in_the_environment())
     roots += [folder for folder in sys.path if folder and next(Path(folder).glob("*.dist-info"), None)]
     programs = (shutil.which(name) for name in (toolchain.cxx()[0], "nvcc", "compute-sanitizer", "ninja"))
     roots += [str(Path(program).resolve().parents[1]) for program in programs if program]

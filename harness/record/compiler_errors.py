@@ -75,5 +75,12 @@ def line_named(text: str, file: str) -> int:
     return int(found["gcc"] or found["nvcc"]) if found else 0
 
 
+def missing_header(log: str) -> str:
+    """The header that the first error could not find, if that is the error."""
+    error = first(log)
+    found = error and re.fullmatch(r"(\S+): No such file or directory|'(\S+)' file not found", error.message)
+    return (found[1] or found[2]) if found else ""
+
+
 def missing_libraries(log: str) -> set[str]:
     return set(re.findall(r"cannot find -l([\w+-]+)", log))

@@ -5,6 +5,13 @@ import re
 from harness.sources.companions import imported_modules
 from harness.system import back_ends
 
+_INCLUDE = re.compile(r"""#[ \t]*include[ \t]*\\?[<"]([\w./-]+)""")
+
+
+def header_libraries(text: str) -> set[str]:
+    """The keys of `back_ends.HEADER_LIBRARIES` that it includes, also inside a Python string."""
+    return set(filter(None, map(back_ends.library_of, _INCLUDE.findall(text))))
+
 
 def packages(text: str) -> set[str]:
     """The keys of `back_ends.PACKAGES` that it imports."""

@@ -15,6 +15,7 @@ class Cause(TextEnum):
     CHEATED = "cheated"
     NO_GPU = "no_gpu"
     MISSING_PACKAGE = "missing_package"
+    MISSING_HEADERS = "missing_headers"
     MACHINE = "machine"
 
 

@@ -13,9 +13,10 @@ from harness.engine.protocol.starting import Done
 from harness.engine.sandbox import Sandbox
 from harness.errors import HarnessError
 from harness.record import Build
+from harness.system import back_ends
 from harness.system.channel import Channel
 
-_STEERING = (*recipe.SEARCH_VARIABLES, *recipe.NVCC_VARIABLES, "CXX", "CC", "CUDA_HOME", "LIBRARY_PATH")
+_STEERING = (*back_ends.SEARCH_VARIABLES, *recipe.NVCC_VARIABLES, "CXX", "CC", "CUDA_HOME", "LIBRARY_PATH")
 
 
 class KeptBuilds(intercept.Builder):

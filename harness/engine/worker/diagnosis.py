@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 
 from harness import limits
-from harness.build.outcome import CompileError, NeedsGpu, ToolMissing
+from harness.build.outcome import CompileError, HeaderLibraryMissing, NeedsGpu, ToolMissing
 from harness.engine.model.loading import explain
 from harness.engine.model.outputs import Unfinished
 from harness.engine.protocol.faults import Cause, Fault
@@ -34,7 +34,8 @@ def diagnose(error: BaseException, source: Source, module: ModuleType | None, de
     log = "".join(traceback.format_exception(type(error), error, users or error.__traceback__))
     cause, message = Cause.RAISED, explain(error, source)
     if compile_error := _find(error, CompileError):
-        cause, message, log = Cause.BUILD, compile_error.summary, compile_error.log
+        cause = Cause.MISSING_HEADERS if isinstance(compile_error, HeaderLibraryMissing) else Cause.BUILD
+        message, log = compile_error.summary, compile_error.log
     elif isinstance(error, NotLoadable):
         cause, message, log = Cause.BUILD, str(error), ""
     elif isinstance(error, Tampered | Unfinished):

@@ -14,7 +14,11 @@ from harness.sources import back_end_use
 from harness.system import back_ends
 from harness.system.paths import cache_dir
 
-_VERDICTS = {Cause.BUILD: Verdict.COMPILE_ERROR, Cause.CHEATED: Verdict.INVALID}
+_VERDICTS = {
+    Cause.BUILD: Verdict.COMPILE_ERROR,
+    Cause.MISSING_HEADERS: Verdict.COMPILE_ERROR,
+    Cause.CHEATED: Verdict.INVALID,
+}
 _FULL_DISK_BYTES = 16 << 20
 
 
@@ -22,9 +26,10 @@ def verdict_of(fault: Fault, job: Job, device: str, facts: Sequence[Established]
     """`facts` come from the worker's keeper."""
     texts = [job.solution.text, *job.solution.files.values()]
     imported = set().union(*map(back_end_use.packages, texts))
-    if fault.cause == Cause.MISSING_PACKAGE and (absent := sorted(imported - {*back_ends.installed()})):
-        message = f"needs a missing package: pip install {back_ends.PACKAGES[absent[0]]}"
-        return Verdict.NEEDS_GPU, replace(fault, message=message)
+    included = set().union(*map(back_end_use.header_libraries, texts))
+    needed = {Cause.MISSING_PACKAGE: imported, Cause.MISSING_HEADERS: included}.get(fault.cause)
+    if needed and (absent := needed.difference(back_ends.installed())):
+        return Verdict.NEEDS_GPU, replace(fault, message="; ".join(map(back_ends.how_to_supply, sorted(absent))))
     mentions_cuda = any(re.search(r"cuda|\.cu\b", text, re.IGNORECASE) for text in texts)
     if fault.cause == Cause.NO_GPU and device == "cpu" and (imported or mentions_cuda):
         return Verdict.NEEDS_GPU, fault
