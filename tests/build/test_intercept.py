@@ -315,7 +315,8 @@ def test_templates_are_split_and_an_edit_rebuilds_only_the_kernels(commands):
     assert all(kernel.registers > 0 for kernel in build.kernels)
 
     commands.clear()
-    edited = KERNELS.replace("    __syncthreads();\n", "    __syncthreads();\n    if (n < 0) return;\n")
+    new_line = f"    if (n < 0) return;  // {uuid.uuid4()}\n"  # in no cache that an earlier run left
+    edited = KERNELS.replace("    __syncthreads();\n", f"    __syncthreads();\n{new_line}")
     intercept._keys_by_name.pop("kernels")  # as in a new worker, where the name is free
     assert run(edited).builds[0].key != build.key
     assert [Path(command[0]).name == "nvcc" or "-shared" in command for command in commands] == [True, True]
