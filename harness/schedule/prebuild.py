@@ -36,7 +36,9 @@ def prebuild(server: ForkServers, task: Task, card: Card) -> list[Build]:
         worker.send(Load(task.job, replace(settings, seed=None), card, build_only=True))
         message: object = None
         while not isinstance(message, Done | Fault):
-            limit_s = math.inf if isinstance(message, BuildStarted) else min(settings.timeout_s, _IMPORT_LIMIT_S)
+            limit_s = min(settings.timeout_s, _IMPORT_LIMIT_S)
+            if isinstance(message, BuildStarted):
+                limit_s = settings.build_timeout_s if message.by_jit else math.inf
             message = worker.receive(
                 (BuildStarted, BuildEnded, Done, Fault, FilesUsed), min(limit_s, deadline - time.monotonic())
             )

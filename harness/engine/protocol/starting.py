@@ -85,11 +85,13 @@ class Load(Request[Done]):
 class BuildStarted:
     """From a worker, during any request."""
 
+    by_jit: bool = False  # by a kernel language or `torch.compile`, which keep to no time limit of their own
+
 
 @dataclass(frozen=True)
 class BuildEnded:
     build: Build | None  # None if it failed
-    by_jit: bool = False  # it was Triton or `torch.compile`, which give no Build
+    by_jit: bool = False  # then there is no Build
     waits: bool = False  # for `Proceed`
 
 

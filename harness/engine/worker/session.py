@@ -71,7 +71,9 @@ class Session:
         self._incoming: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
         self._held: dict[str, Leaf] = {}
-        self._compilers = Compilers(self._build_started, partial(self._build_ended, None, by_jit=True))
+        self._compilers = Compilers(
+            partial(self._build_started, by_jit=True), partial(self._build_ended, None, by_jit=True)
+        )
         self._mode_reads: ModeReads | None = None
         self._baseline = ""
         self._block: Block | None = None
@@ -328,8 +330,8 @@ class Session:
         memories, self._incoming = self._incoming, []
         return form.bind(form.layout.tensors(memories))
 
-    def _build_started(self) -> None:
-        self._channel.send(BuildStarted())
+    def _build_started(self, *, by_jit: bool = False) -> None:
+        self._channel.send(BuildStarted(by_jit))
 
     def _build_ended(self, build: Build | None, *, by_jit: bool = False) -> None:
         self._has_built |= build is not None

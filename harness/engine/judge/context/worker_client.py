@@ -77,7 +77,10 @@ class WorkerClient:
             kept_bytes=limits.TOOL_OUTPUT_BYTES if tool else limits.KEPT_PRINTED_BYTES,
         )
         self._running_left_s = settings.timeout_s + (_TOOL_START_S if tool else 0)
-        self._building_left_s = settings.build_watchdog_s
+        self._building_left_s = {
+            BuildStarted(by_jit=False): settings.build_watchdog_s,
+            BuildStarted(by_jit=True): settings.build_timeout_s,
+        }
         self.pids = Descendants(self._child.pid).pids  # of all the processes in which the solution's code may run
         self._calls_s = [0.0]
         self.spent_s = 0.0  # on its builds and its requests, without any wait for the card
@@ -260,7 +263,8 @@ class WorkerClient:
 
     def _next_reply(self, replies: list[type[Any]], line: Line | None) -> object:
         """A build on the way has a limit of its own. Work on the host does not hold the card."""
-        building, kinds = False, [*replies, Fault, BuildStarted, BuildEnded, OnHostAlone, FilesUsed]
+        building: BuildStarted | None = None
+        kinds = [*replies, Fault, BuildStarted, BuildEnded, OnHostAlone, FilesUsed]
         with ExitStack() as released:
             while True:
                 message = self._receive(kinds, building, line)
@@ -271,7 +275,7 @@ class WorkerClient:
                 if not isinstance(message, BuildStarted | BuildEnded | OnHostAlone):
                     return message
                 released.close()
-                building = isinstance(message, BuildStarted)
+                building = message if isinstance(message, BuildStarted) else None
                 if (building or message == OnHostAlone(True)) and self._settings.device == "cuda":
                     released.enter_context(self._access.lock.released())
                 if isinstance(message, BuildEnded) and not message.by_jit and len(self.builds) < _MOST_BUILDS:
@@ -279,8 +283,8 @@ class WorkerClient:
                 if message == OnHostAlone(False) or (isinstance(message, BuildEnded) and message.waits):
                     self._child.send(Proceed(), self._running_left_s)
 
-    def _receive(self, kinds: list[type[Any]], building: bool, line: Line | None) -> Any:
-        started, left_s = time.monotonic(), self._building_left_s if building else self._running_left_s
+    def _receive(self, kinds: list[type[Any]], building: BuildStarted | None, line: Line | None) -> Any:
+        started, left_s = time.monotonic(), self._building_left_s[building] if building else self._running_left_s
         try:
             if self._on_slow and not building and left_s > limits.SLOW_S:
                 with suppress(Overdue):
@@ -288,11 +292,11 @@ class WorkerClient:
                 self._say_slow()
             return self._child.receive_or_signal(kinds, left_s - (time.monotonic() - started), line)
         except Overdue:
-            raise self._overdue(building, time.monotonic() - started) from None
+            raise self._overdue(bool(building), time.monotonic() - started) from None
         finally:
             self.spent_s += (waited_s := time.monotonic() - started)
             if building:
-                self._building_left_s -= waited_s
+                self._building_left_s[building] -= waited_s
             else:
                 self._running_left_s -= waited_s
 
