@@ -139,7 +139,7 @@ def _read_counters(
     """The counters, or why there are none."""
     from harness.engine.protocol.evaluating import Order
     from harness.engine.protocol.starting import Tool
-    from harness.schedule.evaluator import carry_out
+    from harness.schedule.evaluator import run_order
 
     if not (record.verdict.accepted or record.verdict == Verdict.INCORRECT):
         return [], f"--ncu needs a solution that runs, and this one is {record.verdict}."
@@ -149,7 +149,7 @@ def _read_counters(
             "This result is from --sandbox strict, under which --ncu cannot run. Add --force to judge it under auto.",
         )
     job = replace(job, settings=replace(record.settings, device="cuda", seed=record.seed))
-    watched = carry_out(evaluator, job, Order(tool=Tool(tuple(counters.command(ncu)), {})))
+    watched = run_order(evaluator, job, Order(tool=Tool(tuple(counters.command(ncu)), {})))
     output = watched.reason or watched.log
     counted = counters.parse(output)
     return counted, "" if counted else counters.describe_failure(output)

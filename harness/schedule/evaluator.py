@@ -154,7 +154,7 @@ class Evaluator:
                 future.cancel()
 
 
-def carry_out(evaluator: Evaluator, job: Job, order: Order) -> Record:
+def run_order(evaluator: Evaluator, job: Job, order: Order) -> Record:
     """For the harness's own commands: replays calls, or runs a tool, and waits for the result."""
     return next(evaluator._as_finished([job], None, order))[1]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from harness.engine.protocol.evaluating import Order
 from harness.errors import UsageError
 from harness.job import Job, Source
-from harness.schedule.evaluator import Evaluator, carry_out
+from harness.schedule.evaluator import Evaluator, run_order
 from harness.settings import Settings
 from harness.sizes import Size
 from harness.sources.companions import imported_modules
@@ -22,7 +22,7 @@ def jittered_sizes(evaluator: Evaluator, problem: Source, settings: Settings) ->
     if "popcorn" not in problem.text and imported_modules(problem.text) <= _NEVER_JITTER:
         return ()  # without drawing its inputs, which for a whole benchmark are gigabytes
     job = Job(problem, Source("survey", ""), replace(settings, sizes=(), only_sizes=False))
-    return carry_out(evaluator, job, Order(survey=True)).jittered_sizes
+    return run_order(evaluator, job, Order(survey=True)).jittered_sizes
 
 
 def require_sizes(evaluator: Evaluator, jobs: Sequence[Job], settings: Settings | None = None) -> None:

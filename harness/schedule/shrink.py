@@ -9,7 +9,7 @@ from harness.errors import HarnessError
 from harness.job import Job
 from harness.record import Failure, Record, Verdict
 from harness.results.shrinking import Shrunk, Sizes, simplest_calls, smallest_sizes, symptom
-from harness.schedule.evaluator import Evaluator, carry_out
+from harness.schedule.evaluator import Evaluator, run_order
 from harness.settings import Settings
 from harness.sizes import NOMINAL, Size
 from harness.trial import BACKWARD, History, Shape
@@ -126,7 +126,7 @@ class _Search:
         return self._ran[settings]
 
     def _same_failure(self, settings: Settings, order: Order) -> Failure | None:
-        record = carry_out(self._evaluator, replace(self._job, settings=settings), order)
+        record = run_order(self._evaluator, replace(self._job, settings=settings), order)
         if record.verdict == Verdict.NEEDS_GPU:
             raise HarnessError(f"--shrink runs the solution, which cannot be done here: {record.reason}")
         failures = record.failures if record.verdict.scored else ()  # the reference may not take these sizes

@@ -40,7 +40,7 @@ def readable(descriptors: Sequence[int], timeout_s: float | None) -> set[int]:
 
 
 class Decoder:
-    """Is fed bytes as they come, and gives whole messages."""
+    """Reassembles messages from a stream of bytes."""
 
     def __init__(self, limit_bytes: int | None = limits.MESSAGE_BYTES) -> None:
         self._limit_bytes = limit_bytes
@@ -77,7 +77,7 @@ class Decoder:
 
 
 class Channel:
-    """An end of the socket that waits for the other as long as it takes."""
+    """One end of the socket, which blocks without a timeout."""
 
     def __init__(self, connection: socket.socket, limit_bytes: int | None = None) -> None:
         self._connection = connection
@@ -98,7 +98,7 @@ class Channel:
         self._connection.close()
 
     def receive(self, kinds: Sequence[type[M]]) -> M | None:
-        """The next message, or None once the other end has hung up."""
+        """The next message, or None once the other end has closed."""
         while (message := self._decoder.pop(kinds)) is None:
             data, descriptors, _, _ = socket.recv_fds(self._connection, 1 << 16, 4)
             if not data:

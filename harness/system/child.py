@@ -74,9 +74,9 @@ class Child:
         self._facts.setblocking(False)
         self._fact_decoder = Decoder()
         self._decoder = Decoder(limits.MESSAGE_BYTES if memory_bytes else None)
-        self._memory_bytes, self._weighed_at, self._weighings = memory_bytes, time.monotonic(), 0
+        self._memory_bytes, self._memory_checked_at, self._memory_checks = memory_bytes, time.monotonic(), 0
         self._printed, self._printed_bytes, self._kept_bytes = bytearray(), 0, kept_bytes
-        self._members: list[psutil.Process] = []
+        self._descendants: list[psutil.Process] = []
         self.descriptor: int | None = None  # the first open file that the child has sent
         self._exit: Exit | None = None
         self._closing = threading.Lock()
@@ -135,13 +135,13 @@ class Child:
                 raise Overdue
 
     def facts(self, kind: type[M]) -> list[M]:
-        """What its first process has said on the side since the last call. Its descendants cannot speak there."""
+        """New messages on the side channel, which only its first process holds, and not its descendants."""
         with contextlib.suppress(OSError):
             self._fact_decoder.feed(self._facts.recv(1 << 20))
         return list(iter(lambda: self._fact_decoder.pop([kind]), None))
 
     def wait(self, timeout_s: float) -> Exit:
-        """Hangs up, and lets the child end by itself. Raises Overdue."""
+        """Closes the connection, and lets the child end by itself. Raises Overdue."""
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + timeout_s
@@ -197,13 +197,15 @@ class Child:
     def _enforce_limits(self, memory_bytes: int) -> None:
         if self._printed_bytes > limits.PRINTED_BYTES:
             raise OverLimit(f"printed more than the limit of {limits.PRINTED_BYTES >> 20} MiB; print less")
-        if time.monotonic() - self._weighed_at < _POLL_S:
+        if time.monotonic() - self._memory_checked_at < _POLL_S:
             return
         with contextlib.suppress(psutil.Error):
-            self._weighings += 1
-            if not self._members or self._weighings % 10 == 0:  # finding them takes long enough to disturb a timing
-                self._members = psutil.Process(self.pid).children(recursive=True)
-            usage = [member.memory_info() for member in self._members if member.is_running()]
+            self._memory_checks += 1
+            if (
+                not self._descendants or self._memory_checks % 10 == 0
+            ):  # finding them takes long enough to disturb a timing
+                self._descendants = psutil.Process(self.pid).children(recursive=True)
+            usage = [member.memory_info() for member in self._descendants if member.is_running()]
             if sum(info.rss - info.shared for info in usage) > memory_bytes:
                 raise OverLimit(f"used more than {memory_bytes / 2**30:.3g} GiB of memory; see --memory")
-        self._weighed_at = time.monotonic()
+        self._memory_checked_at = time.monotonic()

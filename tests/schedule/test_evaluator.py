@@ -17,7 +17,7 @@ from harness.engine.protocol.evaluating import Order
 from harness.engine.protocol.starting import Done, Greet, StartWorker, Tool
 from harness.job import Job, Source
 from harness.plain import from_plain
-from harness.schedule.evaluator import carry_out
+from harness.schedule.evaluator import run_order
 from harness.system.lock import Lock
 
 from texts import problem, solution, wait_for
@@ -174,8 +174,8 @@ def test_a_stored_failure_can_be_run_again(evaluator, forward, verdict):
     stored = from_plain(Record, evaluator.evaluate(text, solution(forward, init=init)).to_dict())
     assert stored.verdict == verdict
     order, settings = Order(replay=stored.failures[0].calls), replace(stored.settings, seed=stored.seed)
-    again = carry_out(evaluator, job("s", stored.source, settings, text), order)
-    mended = carry_out(evaluator, job("s", solution("return self.norm(x)", init=init), settings, text), order)
+    again = run_order(evaluator, job("s", stored.source, settings, text), order)
+    mended = run_order(evaluator, job("s", solution("return self.norm(x)", init=init), settings, text), order)
     assert again.verdict == verdict and mended.verdict == "correct"
     assert again.failures[0].calls == stored.failures[0].calls[: len(again.failures[0].calls)]
 
@@ -184,7 +184,7 @@ def test_a_tool_watches_an_ordinary_worker_and_has_the_card_alone(evaluator):
     probe = f"flock --nonblock --shared {Lock(evaluator.card, 'time')._path}.lock true || echo the card is taken"
     tool = Tool(("sh", "-c", f'{probe}; "$@"; echo "ended with $?"', "sh"), {"WATCHER": "me"})
     text = solution("print(os.environ['WATCHER'], self.training)\nreturn x", "import os")
-    record = carry_out(evaluator, job("s", text), Order(tool=tool))
+    record = run_order(evaluator, job("s", text), Order(tool=tool))
     assert [line for line in record.log.splitlines() if "No CUDA runtime" not in line] == [
         "the card is taken",
         "me True",
