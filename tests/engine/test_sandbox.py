@@ -88,9 +88,11 @@ assert not os.path.exists("results")
     assert (folder / "table.txt").read_text() == "table" and os.listdir(folder / "results") == ["kept.json"]
 
 
-@pytest.mark.parametrize("sandbox", ["auto", "strict"])
-def test_files_beside_a_solution_are_imported_compiled_and_overwritten_privately(home, tmp_path, sandbox):
-    files = {"_factor.py": "ONE = 1", "one.h": "#define ONE 1\n", "made.cpp": "stale"}
+@pytest.mark.parametrize(("sandbox", "is_inlined"), [("auto", False), ("strict", False), ("strict", True)])
+def test_files_beside_a_solution_are_imported_compiled_and_overwritten_privately(home, tmp_path, sandbox, is_inlined):
+    """Only a build whose headers are all in its text is shared. One that is included under a condition is not."""
+    header = '#include "two.h"\n' if is_inlined else '#if 1\n#include "two.h"\n#endif\n'
+    files = {"_factor.py": "ONE = 1", "one.h": header, "two.h": "#define ONE 1\n", "made.cpp": "stale"}
     top = """
         from pathlib import Path
         from torch.utils.cpp_extension import load
@@ -105,7 +107,7 @@ def test_files_beside_a_solution_are_imported_compiled_and_overwritten_privately
     record = home[1]("", sandbox, read_source(tmp_path / "s.py"))
     assert record.verdict == "correct", record.reason
     assert (tmp_path / "made.cpp").read_text() == "stale"
-    assert not (cache_dir() / "builds" / "entries" / record.builds[0].key).exists()
+    assert (cache_dir() / "builds" / "entries" / record.builds[0].key).exists() == is_inlined
 
 
 @pytest.fixture
