@@ -2,7 +2,7 @@
 
 Usage, on an otherwise idle Hopper card: python -m benchmarks.kernels [copies] [headline]
 
-`copies`: the kernels that only move memory, against a plain copy of as many bytes, both timed by the harness.
+`copies`: the kernels that only move memory, against a plain copy of as many bytes, both by the harness's GPU time.
 `headline`: `hopper_wgmma` under `triton.testing.do_bench`, against the copy bandwidth and the fp16 rate.
 """
 
@@ -11,7 +11,6 @@ import runpy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 
@@ -43,13 +42,20 @@ def judged(evaluator: Evaluator, problem: str, solution: str) -> Record:
     return record
 
 
+def gpu_us(record: Record) -> float:
+    """At the nominal shape."""
+    if (time_us := record.timings[0].gpu_us) is None:
+        raise SystemExit("No GPU time could be taken. Stop any profiler that uses CUPTI, and run again.")
+    return time_us
+
+
 def copies() -> None:
-    with Evaluator(Settings(device="cuda", mode="eval")) as evaluator:
+    with Evaluator(Settings(device="cuda", mode="eval", rank="gpu")) as evaluator:
         for name, moved_bytes in MOVED_BYTES.items():
             text = (ROOT / "problems" / f"{name}.py").read_text(encoding="utf-8")
             kernel = judged(evaluator, text, text)
             copy = judged(evaluator, COPY.format(floats=moved_bytes // 8), "ModelNew = Model")
-            kernel_us, copy_us = (median(record.timings[0].solution_us) for record in (kernel, copy))
+            kernel_us, copy_us = gpu_us(kernel), gpu_us(copy)
             cautions = ", ".join(caution.kind for caution in kernel.cautions) or "no caution"
             print(f"{name}, eval: {kernel_us:.1f} us, {kernel_us / copy_us:.2f}x a copy's {copy_us:.1f}; {cautions}")
 

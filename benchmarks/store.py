@@ -24,7 +24,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.turnaround import PROBLEM, ROOT, seconds
-from harness.record import LOAD, Failure, Record, Speedup, Verdict
+from harness.record import LOAD, Failure, Record, Speedup, Time, Verdict
 from harness.results.store import Store
 from harness.sources.reading import Reader
 
@@ -115,7 +115,9 @@ class Folder:
 
 def _timed(record: Record, like: Record, factor: float) -> Record:
     speedups = {mode: Speedup(s.value * factor, s.low * factor, s.high * factor) for mode, s in like.speedups.items()}
-    return replace(record, speedups=speedups, timings=like.timings, profiles=like.profiles, builds=like.builds)
+    times = {mode: Time(t.value_us / factor, t.low_us / factor, t.high_us / factor) for mode, t in like.times.items()}
+    parts = {name: getattr(like, name) for name in ("timings", "profiles", "builds")}
+    return replace(record, speedups=speedups, times=times, **parts)
 
 
 def _failed(record: Record) -> Record:

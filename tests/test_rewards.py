@@ -17,7 +17,7 @@ from harness.cli import explain, run, serve
 from harness.job import Source
 from harness.rewards import compute_score, kernel_reward, make_reward
 
-from made_records import record, speedup
+from made_records import record
 from servers import PROBLEM, Server, sample
 from texts import ROOT, problem, solution
 
@@ -57,8 +57,10 @@ def test_the_reward_is_bounded_rises_with_speed_and_pays_nothing_for_noise(judge
     assert {judge.reward(record(train=value, margin=0.2)) for value in (0.9, 1.0, 1.2)} == {0.5}
     assert judge.reward(record(train=4, margin=0.5)) == pytest.approx(0.625)
     assert judge.reward(record(train=1, verdict=Verdict.FRAGILE)) == 0.25
-    by_the_wall = record(train=4, settings=Settings(rank="wall"), wall_speedups={"eval": speedup(1)})
-    assert judge.reward(by_the_wall) == 0.5
+    by_clock = [
+        judge.reward(record(train=1, gpu=2, margin=0, settings=one)) for one in (Settings(), Settings(rank="gpu"))
+    ]
+    assert by_clock == pytest.approx([0.5, 0.625])
 
 
 @pytest.mark.parametrize("verdict", [verdict for verdict in Verdict if not verdict.accepted])

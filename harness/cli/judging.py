@@ -13,6 +13,7 @@ from harness.results.excerpt import Result
 from harness.results.index import FEWEST_TO_INDEX
 from harness.results.kernelbench.run_names import RunNames
 from harness.results.keys import key_of, key_of_job, newest
+from harness.results.ranking import Board
 from harness.results.resume import is_reusable
 from harness.results.store import Store, unpublished, whole
 from harness.schedule.evaluator import Evaluator
@@ -27,8 +28,11 @@ def judge_unpublished(jobs: Sequence[Job], evaluator: Evaluator, results: Path, 
 
 def judge_and_publish(
     jobs: Sequence[Job], evaluator: Evaluator, store: Store, *, force: bool, covered: Covered | None = None
-) -> list[Result]:
-    """`update_rows` and `judge_stale`, and then the reports, which are written even after Ctrl-C."""
+) -> tuple[list[Result], Sequence[Board[Result]]]:
+    """`update_rows` and `judge_stale`, and then the reports, which are written even after Ctrl-C.
+
+    Returns the jobs' results, and the whole folder's tables.
+    """
     jobs = run_names(store).applied(jobs)
     update_rows(jobs, store, covered)
     try:
@@ -37,9 +41,10 @@ def judge_and_publish(
         evaluator.close()
         publish_store(store)
         raise
-    for message in publish_store(store):
+    boards, unreadable = publish_store(store)
+    for message in unreadable:
         Screen(stderr=True).say(message)
-    return records
+    return records, boards
 
 
 def update_rows(jobs: Sequence[Job], store: Store, covered: Covered | None) -> None:

@@ -48,7 +48,11 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "sandbox": ("--sandbox", "how far a solution is confined (default: %(default)s)", {"choices": SANDBOXES}),
     "require_kernel": ("--require-kernel", "a solution without a kernel of its own is invalid", {}),
     "check_only": ("--check-only", "give verdicts without timing", {}),
-    "rank": ("--rank", "the speedup that ranks and scores (default: %(default)s)", {"choices": RANKS}),
+    "rank": (
+        "--rank",
+        "the clock that ranks and scores: each call of a loop (wall, the default), or GPU time alone",
+        {"choices": RANKS},
+    ),
     "stock_build": ("--stock-build", "build exactly as load_inline does, however slowly", {}),
     "seed": ("--seed", "repeat the trials of an earlier run", {"type": int, "metavar": "N"}),
     "sizes": (

@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
     from harness.report import as_json, parts, terminal
     from harness.report.user_files import require_no_user_files
     from harness.results.deleted import covered_by
+    from harness.results.ranking import entries_of
     from harness.results.store import Store
     from harness.schedule.jittered_sizes import require_sizes
 
@@ -38,11 +39,11 @@ def main(argv: list[str]) -> int:
             from harness.cli.watch import watch
 
             return watch(args, evaluator, store, covered)
-        records = judge_and_publish(jobs, evaluator, store, force=args.force, covered=covered)
+        records, boards = judge_and_publish(jobs, evaluator, store, force=args.force, covered=covered)
     if args.json:
-        as_json.emit_results(parts.summaries(records, store))
+        as_json.emit_results(entries_of(boards, records), parts.summaries(records, store))
     else:
-        terminal.show(records, store)
+        terminal.show(records, boards, store)
     verdicts = {record.verdict for record in records}
     return int(Verdict.HARNESS_ERROR in verdicts or (args.strict and verdicts != {Verdict.CORRECT}))
 

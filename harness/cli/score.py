@@ -6,7 +6,6 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from harness.cli import options
@@ -22,7 +21,7 @@ from harness.results.entrants import Entrant, constant_among, of_run, of_solutio
 from harness.results.excerpt import Result
 from harness.results.kernelbench.recorded import EVAL_RESULTS, read_eval_results
 from harness.results.kernelbench.runs import Run, runs_in
-from harness.results.ranking import score
+from harness.results.ranking import ranked_by, score
 from harness.results.scorecard import THRESHOLDS, Rules
 from harness.results.store import Store, is_partial
 from harness.settings import RANKS
@@ -74,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--level", type=int, metavar="L", help="score only this level")
     add("--p", type=_threshold, nargs="+", default=THRESHOLDS, help="the speedups that fast_p must exceed")
     add("--k", type=_draws, nargs="+", default=(), help="the k of pass@k (default: up to the number of samples)")
-    add("--rank", choices=RANKS, help="the speedup that scores (default: the one that each run was given)")
+    add("--rank", choices=RANKS, help="the clock that scores (default: the one that each run was given)")
     add("--best-sample", action="store_true", help="count each problem by its best sample, not by sample 0")
     add("--fragile-as-miss", action="store_true", help="do not count fragile as correct")
     add("--by-name", action="store_true", help="with several folders too, a row for each solutions/<problem>/<name>.py")
@@ -130,8 +129,7 @@ def _entrants(args: argparse.Namespace, folders: Mapping[str, Path]) -> dict[str
             results = wording.count(left_out, "result")
             status.say(f"Left out {results} from --check-only or --only-sizes in {folder}.", "yellow")
         if args.rank:
-            ranked = {one: replace(one, rank=args.rank) for one in {record.settings for record in records}}
-            records = tuple(replace(record, settings=ranked[record.settings]) for record in records)
+            records = tuple(ranked_by(record, args.rank) for record in records)
         found[name] = [of_run(run) for run in runs_in(records, args.problems) if args.level in (None, run.level)]
         if args.level is None:
             found[name] += of_solutions(records, by_name=args.by_name or len(folders) == 1)

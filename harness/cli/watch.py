@@ -72,7 +72,7 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store, covered:
 def _publish_now(store: Store, said: set[str]) -> float:
     """Returns the CPU time that it took, in seconds. It names each unreadable record that is not in `said` yet."""
     started_s = time.process_time()
-    for message in sorted(set(publish_store(store)) - said):
+    for message in sorted(set(publish_store(store).unreadable) - said):
         said.add(message)
         Screen(stderr=True).say(message)
     return time.process_time() - started_s

@@ -49,7 +49,7 @@ __all__ = [
     "Verdict",
 ]
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,12 +94,26 @@ class Record:
     source: str = ""
     created: str = ""  # ISO 8601, UTC
     duration_s: float = 0.0
-    format: int = FORMAT
+    format: int = FORMAT  # that it was written in. Format 1 was timed by another method; see `formats`.
 
     @property
     def row(self) -> tuple[str, str]:
         """Which solution of which problem."""
         return self.problem, self.solution
+
+    @property
+    def clock(self) -> str:
+        """Which one `speedups` and `times` are by: "wall", or "gpu" where that was asked for and could be taken."""
+        by_gpu = self.device == "cuda" and self.settings.rank == "gpu"
+        return "gpu" if by_gpu and all(timing.clock != "loop" for timing in self.timings) else "wall"
+
+    @property
+    def nominal_timings(self) -> list[Timing]:
+        """The first timed shape of each workload in each mode."""
+        first: dict[tuple[str, str], Timing] = {}
+        for timing in self.timings:
+            first.setdefault((timing.workload, timing.mode), timing)
+        return list(first.values())
 
     def to_dict(self) -> dict[str, Any]:
         """What is stored, as JSON data."""

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from harness.errors import UsageError
 from harness.record import compiler_errors, launches, mismatch
+from harness.record.host_limit import Timed, host_limit
 from harness.record.parts import CONSTRUCT, LOAD, Build, Failure, Profile, Speedup, Verdict
 from harness.settings import Settings
 
@@ -36,11 +37,9 @@ _HEADLINES = {
 }
 
 
-class Judged(Protocol):
+class Judged(Timed, Protocol):
     """What feedback reads of a `Record`, which cannot be imported here since it imports this module."""
 
-    @property
-    def verdict(self) -> Verdict: ...
     @property
     def reason(self) -> str: ...
     @property
@@ -49,6 +48,10 @@ class Judged(Protocol):
     def speedups(self) -> dict[str, Speedup]: ...
     @property
     def wall_speedups(self) -> dict[str, Speedup]: ...
+    @property
+    def gpu_speedups(self) -> dict[str, Speedup]: ...
+    @property
+    def clock(self) -> str: ...
     @property
     def speedups_vs_compile(self) -> dict[str, Speedup]: ...
     @property
@@ -69,6 +72,8 @@ class Judged(Protocol):
     def settings(self) -> Settings: ...
     @property
     def seed(self) -> int: ...
+    @property
+    def timing_seed(self) -> int: ...
     @property
     def problem_path(self) -> str: ...
     @property
@@ -129,10 +134,13 @@ def _speed(record: Judged) -> Iterator[str]:
     where = "on the GPU" if record.device == "cuda" else "on a CPU"
     if record.settings.check_only:
         yield "It was only checked, and not timed."
-    if record.settings.rank == "wall":
-        yield _speedups(f"Speedup over PyTorch {where}, by the wall clock", record.wall_speedups)
-    else:
-        yield _speedups(f"Speedup over PyTorch {where}", record.speedups)
+    clock = "by GPU time" if record.clock == "gpu" else "for each call of a loop"
+    yield _speedups(f"Speedup over PyTorch {where}, {clock}", record.speedups)
+    if record.clock == "wall":
+        yield _speedups("By GPU time alone", record.gpu_speedups)
+    elif record.format > 1:
+        yield _speedups("For each call of a loop, with the host's work", record.wall_speedups)
+    yield host_limit(record)
     yield _speedups("Speedup over torch.compile", record.speedups_vs_compile)
     if record.own_kernel == "unused":
         yield "No kernel of its own computes the output."
@@ -143,8 +151,6 @@ def _speed(record: Judged) -> Iterator[str]:
         yield _kernels(profile)
     for kernel in islice((k for build in record.builds for k in build.kernels if k.spill_bytes), _MOST_KERNELS):
         yield f"{_kernel_name(kernel.name)} spills {kernel.spill_bytes} bytes at {kernel.registers} registers."
-    if record.device == "cuda" and record.settings.rank != "wall":
-        yield _speedups("With host work and launches counted", record.wall_speedups)
 
 
 def _speedups(title: str, by_mode: dict[str, Speedup]) -> str:
@@ -157,8 +163,8 @@ def _kernels(profile: Profile) -> str:
     if not total_us:
         return ""
     title = (
-        f"One call in {profile.mode} takes {total_us:.1f} us in {len(profile.launches)} launches, and PyTorch's "
-        f"{eager_us:.1f} us in {len(profile.eager_launches)}. The slowest kernels:"
+        f"One call in {profile.mode} takes {total_us:.1f} us of GPU time in {len(profile.launches)} launches, "
+        f"and PyTorch's {eager_us:.1f} us in {len(profile.eager_launches)}. The slowest kernels:"
     )
     rows = (
         f"  {kernel.total_us:.1f} us ({kernel.total_us / total_us:.0%}) {_kernel_name(kernel.name)}, "
@@ -206,14 +212,16 @@ def _errors(lines: list[str], record: Judged) -> Iterator[str]:
 
 
 def _public(text: str, record: Judged) -> str:
-    """Without folders, the seed and control characters."""
+    """Without folders, the seeds and control characters."""
     text = _UNPRINTABLE.sub("", text)
     for path in (record.solution_path, record.problem_path):
         if folder := path.rpartition("/")[0]:
             text = re.sub(rf"""(?:/[^\s"']*)?{re.escape(folder)}/""", "", text)
     text = _SEED.sub("", _PATH.sub("", _QUOTED_PATH.sub(r"\1\2\1", text)))
     # A drawn seed is long. A short one was chosen by the user, and its digits stand in sizes and values too.
-    return text.replace(str(record.seed), "?") if record.seed >= 10**5 else text
+    for seed in (record.timing_seed, record.seed):
+        text = text.replace(str(seed), "?") if seed >= 10**5 else text
+    return text
 
 
 def _cut(text: str, limit: int) -> str:

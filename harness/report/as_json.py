@@ -6,19 +6,25 @@ from typing import Any
 
 from harness.plain import to_plain
 from harness.record import Record
-from harness.report import figures
-from harness.results.ranking import score
+from harness.report import figures, wording
+from harness.results.excerpt import Result
+from harness.results.ranking import Entry, score, unplaced
 
 SCHEMA = 1
 _AS_STORED = (
     "failures", "cautions", "notes", "audit", "gradients", "kernelbench", "device", "card", "versions", "settings",
     "seed", "problem_hash", "solution_hash", "problem_path", "solution_path", "created", "duration_s",
-    "own_kernel", "torch_operators",
+    "own_kernel", "torch_operators", "format",
 )  # fmt: skip
 
 
 def record_summary(record: Record) -> dict[str, Any]:
-    """A record without its samples, launches, log and source, and with the figures derived from it."""
+    """A result outside any table, which so has no place."""
+    return own_fields(record) | _placed(unplaced(record))
+
+
+def own_fields(record: Record) -> dict[str, Any]:
+    """A record without its samples, launches, log and source, and with the figures derived from it alone."""
     peak_bytes, eager_peak_bytes = figures.peak_bytes(record) or (None, None)
     summary: dict[str, Any] = to_plain(
         {
@@ -30,8 +36,10 @@ def record_summary(record: Record) -> dict[str, Any]:
             "speedups": figures.speedups(record),
             "speedups_vs_compile": figures.speedups_vs_compile(record),
             "wall_speedups": figures.wall_speedups(record),
-            "times_floor": figures.times_floor(figures.nominal(record).values()),
-            "timings": [figures.medians(timing) for timing in figures.timings(record)],
+            "gpu_speedups": figures.gpu_speedups(record),
+            "times": record.times if record.verdict.accepted else {},
+            "times_floor": figures.times_floor(record),
+            "timings": [figures.at_shape(timing) for timing in figures.timings(record)],
             "own_kernel_share": record.own_kernel_share,
             "peak_bytes": peak_bytes,
             "eager_peak_bytes": eager_peak_bytes,
@@ -47,6 +55,15 @@ def emit(command: str, payload: dict[str, Any]) -> None:
     print(json.dumps({"schema": SCHEMA, "command": command} | to_plain(payload), allow_nan=False), flush=True)
 
 
-def emit_results(summaries: Iterable[str]) -> None:
-    """The main job's object, from each `record_summary` as JSON text."""
-    print(f'{{"schema": {SCHEMA}, "command": "run", "results": [{", ".join(summaries)}]}}', flush=True)
+def emit_results(entries: Iterable[Entry[Result]], own: Iterable[str]) -> None:
+    """The main job's object. `own` has each entry's `own_fields` as JSON text."""
+    results = (f"{text[:-1]}, {json.dumps(_placed(entry))[1:]}" for entry, text in zip(entries, own, strict=True))
+    print(f'{{"schema": {SCHEMA}, "command": "run", "results": [{", ".join(results)}]}}', flush=True)
+
+
+def _placed(entry: Entry[Result]) -> dict[str, Any]:
+    """As in the CSV."""
+    ends = (entry.score.value, entry.score.low, entry.score.high) if entry.score else (None, None, None)
+    return {"place": wording.rank(entry) or None} | dict(
+        zip(("speedup", "speedup_low", "speedup_high"), ends, strict=True)
+    )

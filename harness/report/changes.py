@@ -32,7 +32,8 @@ def summary(change: Change) -> dict[str, Any]:
 def sentence(change: Change) -> Text:
     """`faster: 1.20x ±0.5% the speed (train 1.30x ±0.5%, eval 1.10x ±0.5%)`"""
     modes = ", ".join(f"{mode} {wording.with_margin(ratio)}" for mode, ratio in change.ratios.items())
-    detail = f"{wording.with_margin(change.ratio)} the speed ({modes})" if change.ratio else change.reason
+    speed = f"{wording.with_margin(change.ratio)} the speed ({modes})" if change.ratio else ""
+    detail = "; ".join(filter(None, (speed, change.reason)))
     return Text.assemble(_outcome(change.outcome), f": {wording.one_line(detail)}" if detail else "")
 
 
@@ -48,9 +49,9 @@ def show_pair(screen: Screen, change: Change) -> None:
 def show_saved(screen: Screen, record: Record, change: Change | None, store: Store) -> None:
     """A watched file's new result."""
     screen.say(Text(time.strftime("%H:%M:%S "), "").append(headline(record)))
-    for mode, shape in figures.nominal(record).items():
+    for shape in figures.nominal(record):
         times = f"{wording.duration(shape.time_us)} against eager's {wording.duration(shape.eager_us)}"
-        screen.say(f"{mode}: {times}, at {shape.shape}", indent=2)
+        screen.say(f"{wording.cell_name(shape.workload, shape.mode)}: {times}, at {shape.shape}", indent=2)
     for remark in filter(None, (record.reason, *(f"Caution: {caution.advice}" for caution in record.cautions))):
         screen.say(remark, indent=2)
     if record.log and record.verdict != Verdict.CORRECT:

@@ -28,12 +28,13 @@ def draw(records: Sequence[Record], *, top: int = 5) -> "Figure":
     timed = [board for board in boards(records) if board.entries[0].score and not board.outdated]
     if not timed:
         raise UsageError("There is no timed result to draw. Give the folder that holds results.csv, after a run.")
-    venue = _venue(max(timed, key=lambda b: (b.device == "cuda", max(entry.record.created for entry in b.entries))))
+    newest = max(timed, key=lambda b: (b.device == "cuda", max(entry.record.created for entry in b.entries)))
+    venue = _venue(newest)
     lines = _lines([board for board in timed if _venue(board) == venue], top)
     with drawing.styled():
         figure = drawing.new_figure(
             f"Speedup over eager PyTorch on {venue}",
-            "Geometric mean over the timed modes and shapes",
+            f"{wording.time_title(newest.device, newest.settings)}, by geometric mean over the timed modes and shapes",
             len(lines) * _ROW_IN + _AXIS_AND_LEGEND_IN,
         )
         axes = figure.subplots()
@@ -44,7 +45,7 @@ def draw(records: Sequence[Record], *, top: int = 5) -> "Figure":
         axes.set_ylim(len(lines) - 0.4, -0.6)
         axes.xaxis.set_major_formatter("{x:g}x")
         axes.grid(axis="x")
-        figure.legend(loc="outside lower right", ncols=2)
+        figure.legend(loc="outside lower right", ncols=3)
     return figure
 
 
@@ -63,25 +64,25 @@ def _lines(timed: Sequence[Board[Record]], top: int) -> list[_Line]:
 
 def _draw_bars(axes: "Axes", entries: dict[int, Entry]) -> None:
     speedups = {y: _speedup(entry) for y, entry in entries.items()}
-    compiled = {
-        y: speedups[y] / against.value
-        for y, entry in entries.items()
-        if (against := figures.score_vs_compile(entry.record))
-    }
+    compiled = {y: value for y, entry in entries.items() if (value := figures.compile_speedup(entry.record))}
+    others = {y: other.value for y, entry in entries.items() if (other := figures.other_score(entry.record))}
     colours = [_BEST if entry.rank == 1 else _OTHER for entry in entries.values()]
     axes.barh(list(speedups), list(speedups.values()), height=0.6, color=colours)
     axes.axvline(1, color=drawing.EAGER, linewidth=1.2, label="eager")
     if compiled:
         mark = {"markersize": 15, "markeredgewidth": 2.2, "color": drawing.COMPILE}
         axes.plot(list(compiled.values()), list(compiled), "|", label="torch.compile", **mark)  # type: ignore[arg-type]
+    if others:
+        title = wording.other_title(next(iter(entries.values())).record.settings)
+        axes.plot(list(others.values()), list(others), "D", label=title, markersize=4, color="black")
     for y, entry in entries.items():
         label = wording.ratio(speedups[y]) + " (fragile)" * (entry.record.verdict == Verdict.FRAGILE)
-        end = max(speedups[y], compiled.get(y, 1), 1)
+        end = max(speedups[y], compiled.get(y, 1), others.get(y, 1), 1)
         axes.annotate(label, (end, y), (5, 0), textcoords="offset points", verticalalignment="center")
 
 
 def _venue(board: Board[Record]) -> str:
-    return wording.venue(board.device, board.card, board.settings)
+    return wording.venue(board.conditions)
 
 
 def _speedup(entry: Entry[Record]) -> float:

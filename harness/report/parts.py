@@ -21,14 +21,14 @@ T = TypeVar("T")
 _FEWEST_TO_ANNOUNCE = 1_000
 
 MAKERS: Mapping[str, Callable[[Record, Sequence[Record]], str]] = {
-    "csv": spreadsheet.line,
+    "csv": spreadsheet.own_cells,
     "markdown": markdown.cells,
     "row": content.row,
     "detail": lambda record, _: content.detail(record),
     "texts": lambda record, _: content.texts(record),
     "eval_entry": lambda record, _: export.entry(record),
     "eval_baseline": lambda record, _: export.baseline(record),
-    "summary": lambda record, _: json.dumps(as_json.record_summary(record)),
+    "summary": lambda record, _: json.dumps(as_json.own_fields(record)),
 }
 
 
@@ -42,7 +42,7 @@ def excerpts(store: Store) -> Contents[Excerpt]:
 
 
 def summaries(records: Sequence[Result], store: Store) -> list[str]:
-    """`as_json.record_summary` of each record as JSON text, also where it is only an excerpt."""
+    """`as_json.own_fields` of each record as JSON text, also where it is only an excerpt."""
     files = {record.file for record in records if isinstance(record, Excerpt)}
 
     def kept(index: Index) -> dict[str, str]:

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 
 from rich.console import Group
@@ -19,7 +20,8 @@ from harness.record import Record, Verdict
 from harness.report import figures, wording
 from harness.report.screen import Screen, coloured, table
 from harness.results.excerpt import Result
-from harness.results.ranking import RANKED_MODES, Board, Entry, boards, ranked_speedups, score
+from harness.results.keys import key_of
+from harness.results.ranking import Board, Entry, boards, score, time_of
 from harness.results.store import Store, whole
 
 _MOST_ROWS = 200
@@ -31,18 +33,21 @@ _MIN_FINISHED_FOR_ESTIMATE = 5
 _Section = tuple[Board[Result], tuple[Entry[Record], ...]]  # a board, and those of its entries that are shown
 
 
-def show(records: Sequence[Result], store: Store) -> None:
+def show(records: Sequence[Result], ranked: Sequence[Board[Result]], store: Store) -> None:
+    """`records` are this run's. Each has its place in the folder's tables, `ranked`, as it has in the CSV."""
     screen = Screen()
     if not records:
         screen.say("No results.")
         return
-    shown = _shortlist(boards(records))
+    shown = _shortlist(records, ranked)
     venues = defaultdict(list)
     for board, entries in shown:
-        venues[wording.venue(board.device, board.card, board.settings)].append((board, entries))
+        venues[wording.venue(board.conditions)].append((board, entries))
     for venue, sections in venues.items():
         screen.say(f"Speedup over eager PyTorch on {venue}", "bold")
         screen.draw(_table(sections, screen.console.width))
+        for line in _legend(sections):
+            screen.say(line, "dim")
         screen.say()
     _remarks(screen, shown, store)
     verdicts = Counter(record.verdict for record in records)
@@ -60,16 +65,31 @@ def headline(record: Record) -> Text:
     return Text.assemble((name, "bold"), ": ", coloured(record.verdict), speed)
 
 
-def _shortlist(ranked: Sequence[Board[Result]]) -> list[_Section]:
-    """Every entry, or as many of each board's best as keep the table readable."""
-    depth = _MOST_ROWS
-    sizes = [len(board.entries) for board in ranked[:_MOST_ROWS]]
-    while sum(min(size, depth) for size in sizes) > _MOST_ROWS:
+def _shortlist(records: Sequence[Result], ranked: Sequence[Board[Result]]) -> list[_Section]:
+    """The entries of `records`: all, or as many of each board's best as keep the table readable."""
+    waiting = {(key_of(record), record.created): record for record in records}
+    placed = {(key_of(entry.record), entry.record.created) for board in ranked for entry in board.entries}
+    replaced = [record for key, record in waiting.items() if key not in placed]  # by another run, meanwhile
+    sections = []
+    for board in (*ranked, *boards(replaced)):
+        own = ((entry, waiting.pop((key_of(entry.record), entry.record.created), None)) for entry in board.entries)
+        if entries := [replace(entry, record=record) for entry, record in own if record]:
+            sections.append((board, entries))
+    depth, sections = _MOST_ROWS, sections[:_MOST_ROWS]
+    while sum(min(len(entries), depth) for _, entries in sections) > _MOST_ROWS:
         depth -= 1
     return [
-        (board, tuple(Entry(whole(e.record), e.score, e.rank, e.tied) for e in board.entries[:depth]))
-        for board in ranked[:_MOST_ROWS]
+        (board, tuple(Entry(whole(e.record), e.score, e.rank, e.tied, e.eager_scale) for e in entries[:depth]))
+        for board, entries in sections
     ]
+
+
+def _legend(sections: Sequence[_Section]) -> Iterator[str]:
+    board = sections[0][0]
+    if any(entry.score for _, entries in sections for entry in entries):
+        yield f"{wording.time_title(board.device, board.settings)}. All are geometric means over shapes and modes."
+    if any(entry.eager_scale != 1 for _, entries in sections for entry in entries):
+        yield wording.ONE_EAGER_TIME
 
 
 def _table(sections: Sequence[_Section], width: int) -> Table:
@@ -82,19 +102,22 @@ def _table(sections: Sequence[_Section], width: int) -> Table:
     columns = []
     for name in filter(widths.get, widths):  # in order of importance, while they fit
         width -= max(widths[name], len(name)) + 2
-        if width >= -2 or name in ("solution", "verdict", *RANKED_MODES):
+        if width >= -2 or name in ("solution", "verdict", "speedup"):
             columns.append(name)
     return table(columns, ([row.get(name, "") for name in columns] for row in rows), left=(0, 1))
 
 
 def _cells(entry: Entry[Record], *, alone: bool) -> dict[str, Text]:
     record = entry.record
-    nominal, clock = figures.nominal(record), "GPU" if record.device == "cuda" else "CPU"
-    numbers = {mode: wording.with_margin(ranked_speedups(record).get(mode)) for mode in figures.MODES}
-    against_compile = figures.score_vs_compile(record)
-    numbers["vs compile"] = wording.ratio(against_compile.value if against_compile else None)
-    numbers["over floor"] = wording.ratio(figures.times_floor(nominal.values()))
-    numbers[f"{clock} time"] = " / ".join(wording.duration(nominal[m].time_us) for m in RANKED_MODES if m in nominal)
+    by_mode = figures.speedups(record)
+    numbers = {
+        "speedup": wording.with_margin(entry.score),
+        wording.short_time_title(record.device, record.settings): wording.duration(time_of(record)),
+        wording.other_title(record.settings): wording.ratio(figures.other_score(record)),
+        **{mode: wording.ratio(by_mode.get(mode) if len(by_mode) > 1 else None) for mode in figures.MODES},
+        "vs compile": wording.ratio(figures.score_vs_compile(record)),
+        "over floor": wording.ratio(figures.times_floor(record)),
+    }
     rank = "" if alone else wording.rank(entry)
     return {
         "solution": Text.assemble((f"{rank:<2} ", "dim"), wording.one_line(record.solution)),
@@ -142,6 +165,8 @@ def _shared_remarks(record: Record) -> Iterator[str]:
         yield f"{record.verdict}: {record.reason}"
     if figures.lacks_a_kernel(record):
         yield "Note: no kernel of its own computes the output."
+    if figures.lacks_gpu_time(record):
+        yield f"Note: {wording.NO_GPU_TIME}"
     if figures.is_under_the_floor(record):
         yield f"Note: {wording.UNDER_THE_FLOOR}"
     yield from (f"Note: {note}" for note in record.notes)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from harness.record import Speedup
+from harness.record import FORMAT, Speedup, Time
 from harness.results.excerpt import Result
-from harness.results.keys import key_of
+from harness.results.keys import Conditions, key_of
 from harness.results.ranking import Entry
 from harness.settings import Settings
 
@@ -18,6 +18,11 @@ UNDER_THE_FLOOR = (
     "and the card's measured rates. A solution gets under it by skipping work that the reference does, or by beating "
     "those rates a little. Check that the work it skips is not needed."
 )
+ONE_EAGER_TIME = (
+    "Eager's time differed between the runs in this table, so every speedup is against one eager time, their median. "
+    "The figures by mode are as measured."
+)
+NO_GPU_TIME = "No GPU time could be taken, so its figures are by the wall clock."
 _SETTINGS = {  # the other settings that can change a verdict, as a venue names them
     "require_kernel": "own kernel required",
     "backward": "gradients checked",
@@ -45,8 +50,8 @@ def significant(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def ratio(value: float | None) -> str:
-    return "" if value is None else f"{significant(value)}x"
+def ratio(value: Speedup | float | None) -> str:
+    return "" if value is None else f"{significant(value.value if isinstance(value, Speedup) else value)}x"
 
 
 def with_margin(speedup: Speedup | None) -> str:
@@ -60,11 +65,34 @@ def with_margin(speedup: Speedup | None) -> str:
     return f"{ratio(speedup.value)} ±{max(percent, 0.1):.{1 if percent < 9.95 else 0}f}%"
 
 
-def duration(time_us: float | None) -> str:
-    if time_us is None:
+def duration(time: Time | float | None) -> str:
+    """Of a `Time`, or of microseconds."""
+    if time is None:
         return ""
+    time_us = time.value_us if isinstance(time, Time) else time
     unit, scale = ("s", 1e6) if time_us >= 1e6 else ("ms", 1e3) if time_us >= 1e3 else ("us", 1)
     return f"{significant(time_us / scale)} {unit}"
+
+
+def time_title(device: str, settings: Settings) -> str:
+    """What the times of the ranking clock are."""
+    if device != "cuda":
+        return "CPU time of a call"
+    return "GPU time of a call" if settings.rank == "gpu" else "Time for each call of a loop"
+
+
+def short_time_title(device: str, settings: Settings) -> str:
+    return "CPU time" if device != "cuda" else "GPU time" if settings.rank == "gpu" else "time"
+
+
+def cell_name(workload: str, mode: str) -> str:
+    """`eval`, or `decode, eval`."""
+    return one_line(", ".join(filter(None, (workload, mode))))
+
+
+def other_title(settings: Settings) -> str:
+    """Of the speedup that stands beside the ranked one."""
+    return "wall speedup" if settings.rank == "gpu" else "GPU speedup"
 
 
 def size(size_bytes: int) -> str:
@@ -102,15 +130,16 @@ def machine(device: str, card: str) -> str:
     return name if name.startswith("CPU") else f"CPU ({name})" if name else "CPU"
 
 
-def venue(device: str, card: str, settings: Settings) -> str:
+def venue(conditions: Conditions) -> str:
     """Where and how a board was measured: the card, and the settings that are not the default."""
+    device, card, settings, record_format = conditions
     parts = (
         machine(device, card),
         f"{settings.mode} mode only" if settings.mode != "both" else "",
         settings.precision,
         "TF32 allowed" if settings.allow_tf32 else "",
         "checked only" if settings.check_only else "",
-        "by the wall clock" if settings.rank == "wall" else "",
+        ("by GPU time" if device == "cuda" else "with --rank gpu") if settings.rank == "gpu" else "",
         "Triton interpreted" if settings.triton_interpret else "",
         f"sizes {' x '.join(map(str, settings.sizes))}" if settings.sizes else "",
         "checked at that shape alone" if settings.sizes and settings.only_sizes else "",
@@ -119,5 +148,6 @@ def venue(device: str, card: str, settings: Settings) -> str:
             for name, text in _SETTINGS.items()
             if (value := getattr(settings, name)) != getattr(Settings, name)
         ),
+        "by the method of 0.2.0 and earlier" if record_format != FORMAT else "",
     )
     return ", ".join(filter(None, parts))

@@ -7,8 +7,12 @@ from functools import partial
 
 from harness.plain import TextEnum
 from harness.record import Record, Speedup, Verdict
-from harness.results.keys import by_age, key_of
-from harness.results.ranking import overall, ranked_speedups, score
+from harness.record.means import overall
+from harness.results.excerpt import timed_at
+from harness.results.keys import by_age, conditions_of, key_of
+from harness.results.ranking import score
+
+_EAGER_DRIFT = 1.1
 
 
 class Outcome(TextEnum):
@@ -42,7 +46,7 @@ class Change:
 
 
 def change(before: Record, after: Record, margin: float = 0.0) -> Change:
-    """Speeds are compared as speedups over eager, which cancels a card's drift between the two runs.
+    """Speeds are compared as a table orders them: by time, or by speedup if they were timed at different shapes.
 
     One is faster only if it leads by more than `margin`, a fraction, with the intervals at their least favourable.
     """
@@ -53,16 +57,28 @@ def change(before: Record, after: Record, margin: float = 0.0) -> Change:
         return Change(before, after, outcome, f"{before.verdict}, now {after.verdict}")
     if not after.verdict.accepted:
         return Change(before, after, Outcome.BOTH_FAIL, f"{before.verdict}, now {after.verdict}")
-    ratios = {
-        mode: Speedup(new.value / old.value, new.low / old.high, new.high / old.low)
-        for mode, new in ranked_speedups(after).items()
-        if (old := ranked_speedups(before).get(mode)) and old.low > 0
-    }
-    if not (score(before) and score(after) and (ratio := overall(ratios))):
+    ratios, old, new = _ratios(before, after), score(before), score(after)
+    if not (old and new and (ratio := overall(ratios))):
         return Change(before, after, Outcome.NOT_COMPARABLE, "they were not both timed")
     faster, slower = ratio.low > 1 + margin, ratio.high < 1 / (1 + margin)
     outcome = Outcome.FASTER if faster else Outcome.SLOWER if slower else Outcome.TOO_CLOSE
-    return Change(before, after, outcome, "", ratio, ratios)
+    has_drifted = not 1 / _EAGER_DRIFT < ratio.value * old.value / new.value < _EAGER_DRIFT
+    reason = "eager's own time moved by over 10% between the two, so the machine may have too"
+    return Change(before, after, outcome, reason * (has_drifted and outcome != Outcome.TOO_CLOSE), ratio, ratios)
+
+
+def _ratios(before: Record, after: Record) -> dict[str, Speedup]:
+    if before.times and after.times and timed_at(before) == timed_at(after):
+        return {
+            mode: Speedup(old.value_us / new.value_us, old.low_us / new.high_us, old.high_us / new.low_us)
+            for mode, new in after.times.items()
+            if (old := before.times.get(mode)) and new.low_us > 0
+        }
+    return {
+        mode: Speedup(second.value / first.value, second.low / first.high, second.high / first.low)
+        for mode, second in after.speedups.items()
+        if (first := before.speedups.get(mode)) and first.low > 0
+    }
 
 
 def changes(before: Iterable[Record], after: Iterable[Record], margin: float = 0.0) -> list[Change]:
@@ -88,7 +104,7 @@ def changes(before: Iterable[Record], after: Iterable[Record], margin: float = 0
 
 
 def _likeness(new: Record | None, old: Record) -> tuple[bool, ...]:
-    return (old.card == new.card, old.settings.comparison_key() == new.settings.comparison_key()) if new else ()
+    return (old.card == new.card, conditions_of(old) == conditions_of(new)) if new else ()
 
 
 def _why_not_comparable(before: Record, after: Record) -> str:
@@ -96,8 +112,10 @@ def _why_not_comparable(before: Record, after: Record) -> str:
         return f"they ran on different cards ({before.card} and {after.card})"
     if before.problem_hash != after.problem_hash:
         return f"they solve different {'versions of the problem' if before.problem == after.problem else 'problems'}"
+    if before.format != after.format:
+        return "one is from 0.2.0 or earlier, which timed by another method. Judge it again"
     if before.settings.comparison_key() != after.settings.comparison_key():
-        return "they ran with different settings, such as the mode, the precision or the sizes"
+        return "they ran with different settings, such as the mode, the precision, the sizes or --rank"
     return next((f"one is {record.verdict}" for record in (before, after) if not record.verdict.scored), "")
 
 

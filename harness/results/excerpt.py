@@ -2,13 +2,14 @@
 
 import json
 import typing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from harness.job import digest
 from harness.plain import from_plain, to_plain
-from harness.record import Dependency, KernelBenchVerdict, Record, Speedup, Verdict
+from harness.record import Dependency, KernelBenchVerdict, Record, Speedup, Time, Verdict
+from harness.record.means import RANKED_MODES
 from harness.settings import Settings
 
 
@@ -21,7 +22,9 @@ class Excerpt:
     verdict: Verdict
     reason: str
     speedups: dict[str, Speedup]
+    times: dict[str, Time]
     wall_speedups: dict[str, Speedup]
+    gpu_speedups: dict[str, Speedup]
     own_kernel: str
     audit: tuple[str, ...]
     kernelbench: KernelBenchVerdict | None
@@ -36,9 +39,11 @@ class Excerpt:
     problem_path: str
     solution_path: str
     created: str
+    format: int
 
     has_builds: bool
     source_digest: str
+    timed_at: str
     file: str  # the record's
     number: int  # in the index
 
@@ -52,11 +57,11 @@ R = TypeVar("R", bound=Result, covariant=True)
 
 _SCALARS = (
     "problem", "solution", "reason", "own_kernel", "seed", "problem_hash", "solution_hash", "problem_path",
-    "solution_path", "created",
+    "solution_path", "created", "format",
 )  # fmt: skip
 # Thousands of records agree in these, so each combination is parsed once.
 _SHARED = ("verdict", "device", "card", "versions", "settings", "dependencies", "audit", "kernelbench")
-_SPEEDUPS = ("speedups", "wall_speedups")
+_BY_MODE = {"speedups": Speedup, "times": Time, "wall_speedups": Speedup, "gpu_speedups": Speedup}
 _TYPES = typing.get_type_hints(Excerpt)
 
 
@@ -68,22 +73,27 @@ def has_builds(result: Result) -> bool:
     return result.has_builds if isinstance(result, Excerpt) else bool(result.builds)
 
 
+def timed_at(result: Result) -> str:
+    """Equal for results whose times can be compared: those of the same shapes and workloads, by the same clock."""
+    if isinstance(result, Excerpt):
+        return result.timed_at
+    ranked = (timing for timing in result.timings if timing.mode in RANKED_MODES)
+    return digest(repr(sorted((t.workload, t.mode, t.shape, t.clock == "loop") for t in ranked)))
+
+
 def encoded(record: Record, file_name: str) -> str:
     scalars = {name: getattr(record, name) for name in _SCALARS}
-    scalars |= {"has_builds": bool(record.builds), "source_digest": digest(record.source)}
+    scalars |= {"has_builds": bool(record.builds), "source_digest": digest(record.source), "timed_at": timed_at(record)}
     shared = json.dumps({name: to_plain(getattr(record, name)) for name in _SHARED})
-    speedups = {
-        name: {mode: (one.value, one.low, one.high) for mode, one in getattr(record, name).items()}
-        for name in _SPEEDUPS
-    }
-    return json.dumps([scalars, shared, speedups, file_name])
+    figures = {name: {mode: astuple(one) for mode, one in getattr(record, name).items()} for name in _BY_MODE}
+    return json.dumps([scalars, shared, figures, file_name])
 
 
 @lru_cache(maxsize=1 << 15)  # a run opens the index once to resume and once to publish
 def decoded(text: str, folder: str, number: int) -> Excerpt:
-    fields, shared, speedups, file_name = json.loads(text)
-    for name, by_mode in speedups.items():
-        fields[name] = {mode: Speedup(*values) for mode, values in by_mode.items()}
+    fields, shared, figures, file_name = json.loads(text)
+    for name, by_mode in figures.items():
+        fields[name] = {mode: _BY_MODE[name](*values) for mode, values in by_mode.items()}
     return Excerpt(**fields, **_parse_shared(shared), file=f"{folder}/{file_name}", number=number)
 
 

@@ -24,6 +24,11 @@ class Conditions(NamedTuple):
     device: str
     card: str
     settings: Settings
+    format: int  # each has its own method of timing
+
+
+def conditions_of(result: Result) -> Conditions:
+    return Conditions(result.device, result.card, _parts_of(result.settings)[0], result.format)
 
 
 def run_name(solution: str, path: str) -> str:
@@ -67,7 +72,7 @@ def measured_alike(records: Iterable[R]) -> dict[Conditions, list[R]]:
     """
     runs: dict[tuple[Conditions, str], dict[SolutionKey, list[R]]] = defaultdict(lambda: defaultdict(list))
     for record in by_age(records):
-        conditions, key = Conditions(record.device, record.card, _parts_of(record.settings)[0]), key_of(record)
+        conditions, key = conditions_of(record), key_of(record)
         runs[conditions, key.run][key].append(record)
     groups: dict[Conditions, list[R]] = defaultdict(list)
     for (conditions, _), histories in runs.items():

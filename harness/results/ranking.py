@@ -2,18 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import prod
-from typing import Generic
+from itertools import pairwise
+from math import isclose
+from statistics import median_low
+from typing import Any, Generic
 
-from harness.record import Speedup, Verdict
-from harness.results.excerpt import R, Result
-from harness.results.keys import Conditions, current_versions, measured_alike
+from harness.record import Speedup, Time, Verdict
+from harness.record.means import overall, overall_time
+from harness.results.excerpt import R, Result, timed_at
+from harness.results.keys import Conditions, current_versions, key_of, measured_alike
 from harness.settings import Settings
 
-RANKED_MODES = ("train", "eval")
 _DIGITS = re.compile(r"([0-9]+)")
 _VERDICT_ORDER = {verdict: place for place, verdict in enumerate(Verdict)}
 
@@ -24,6 +26,7 @@ class Entry(Generic[R]):
     score: Speedup | None  # None, like the rank, unless it was accepted and timed
     rank: int | None
     tied: bool
+    eager_scale: float = 1.0  # `score` over the record's own: the table's eager time over the one that it met
 
 
 @dataclass(frozen=True)
@@ -35,32 +38,42 @@ class Board(Generic[R]):
     device: str
     card: str
     settings: Settings
+    format: int
     outdated: bool  # the problem's newest result is of another version
     entries: tuple[Entry[R], ...]
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(self.device, self.card, self.settings, self.format)
+
+    @property
+    def is_on_one_eager_time(self) -> bool:
+        """Whether some row's `score` is not the speedup that it was measured at."""
+        return any(entry.eager_scale != 1 for entry in self.entries)
 
     @property
     def audit(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(finding for entry in self.entries for finding in entry.record.audit))
 
 
-def overall(speedups: Mapping[str, Speedup]) -> Speedup | None:
-    """The geometric mean over train and eval. Averaging the bounds too errs on the side of a tie."""
-    parts = [speedups[mode] for mode in RANKED_MODES if mode in speedups]
-    if not parts:
-        return None
-    columns = ([s.value for s in parts], [s.low for s in parts], [s.high for s in parts])
-    return Speedup(*(prod(column) ** (1 / len(parts)) for column in columns))
-
-
-def ranked_speedups(record: Result) -> dict[str, Speedup]:
-    """By mode, the speedups that its settings rank by; none for a rejected solution."""
-    if not record.verdict.accepted:
-        return {}
-    return record.wall_speedups if record.settings.rank == "wall" else record.speedups
-
-
 def score(record: Result) -> Speedup | None:
-    return overall(ranked_speedups(record))
+    """Its speedup by the clock that ranks, over train and eval. None for a rejected solution."""
+    return overall(record.speedups) if record.verdict.accepted else None
+
+
+def time_of(record: Result) -> Time | None:
+    """The time that goes with `score`."""
+    return overall_time(record.times) if record.verdict.accepted else None
+
+
+def ranked_by(record: R, rank: str) -> R:  # type: ignore[misc]
+    """As if it had been run with that `--rank`, for scoring. Its times are by the other clock, and are left out."""
+    if rank == record.settings.rank:
+        return record
+    changes: dict[str, Any] = {"settings": replace(record.settings, rank=rank)}
+    if record.device == "cuda":
+        changes |= {"speedups": record.wall_speedups | (record.gpu_speedups if rank == "gpu" else {}), "times": {}}
+    return replace(record, **changes)
 
 
 def ahead(first: Speedup, second: Speedup) -> bool:
@@ -75,7 +88,7 @@ def natural(name: str) -> tuple[str, str]:
 
 
 def boards(records: Iterable[R]) -> list[Board[R]]:
-    """GPUs before CPUs, then by card and problem, with a problem's older versions after its current one."""
+    """GPUs before CPUs, then by card, format and problem, with a problem's older versions after its current one."""
     records = list(records)
     current = current_versions(records)
     groups: dict[tuple[str, str, Conditions], list[R]] = defaultdict(list)
@@ -86,25 +99,80 @@ def boards(records: Iterable[R]) -> list[Board[R]]:
         Board(problem, version, *conditions, version != current[problem], _ranked(group))
         for (problem, version, conditions), group in groups.items()
     ]
-    return sorted(found, key=lambda board: (board.device != "cuda", board.card, natural(board.problem), board.outdated))
+    return sorted(found, key=lambda b: (b.device != "cuda", b.card, -b.format, natural(b.problem), b.outdated))
+
+
+def unplaced(record: R) -> Entry[R]:  # type: ignore[misc]
+    """Outside any table."""
+    return Entry(record, score(record), None, False)
+
+
+def entries_of(ranked: Sequence[Board[Result]], records: Iterable[R]) -> list[Entry[R]]:
+    """Each of `records` with its place in `ranked`, which may hold excerpts of them."""
+    places = {(key_of(e.record), e.record.created): e for board in reversed(ranked) for e in board.entries}
+    found = ((record, places.get((key_of(record), record.created))) for record in records)
+    return [Entry(one, e.score, e.rank, e.tied, e.eager_scale) if e else unplaced(one) for one, e in found]
+
+
+@dataclass(frozen=True)
+class _Timed(Generic[R]):
+    """A row, against the eager time that it shares with the rows that were timed at the same shapes."""
+
+    record: R
+    shapes: str
+    own: Speedup  # as it was measured
+    scale: float  # the shared eager time over the one that it met
+    speed: Speedup  # the shared eager time over its own time, with the interval of that time alone
+
+    @property
+    def scaled(self) -> Speedup:
+        return Speedup(self.own.value * self.scale, self.own.low * self.scale, self.own.high * self.scale)
+
+    def is_ahead_of(self, other: "_Timed[R]") -> bool:
+        """Between times, eager's error cancels. Rows of different shapes can only be compared through eager."""
+        return ahead(self.speed, other.speed) if self.shapes == other.shapes else ahead(self.scaled, other.scaled)
 
 
 def _ranked(records: Iterable[R]) -> tuple[Entry[R], ...]:
-    """Overlap is not transitive, so a solution ties with the best of a group, or starts the next group."""
-    timed, untimed = [], []
-    for record in sorted(records, key=lambda record: (_VERDICT_ORDER[record.verdict], natural(record.solution))):
-        if found := score(record):
-            timed.append((record, found))
+    """By time, since each run times eager anew. Overlap is not transitive, so a row ties with the best of a group.
+
+    Where the rows' own speedups would contradict that order, all are put on one eager time.
+    """
+    ordered = sorted(records, key=lambda record: (_VERDICT_ORDER[record.verdict], natural(record.solution)))
+    timed = sorted(_on_one_eager_time(ordered), key=lambda row: -row.speed.value)
+    is_contradicted = any(first.own.value < second.own.value for first, second in pairwise(timed))
+    groups: list[list[_Timed[R]]] = []
+    for row in sorted(timed, key=lambda row: _VERDICT_ORDER[row.record.verdict]):
+        if groups and groups[-1][0].record.verdict == row.record.verdict and not groups[-1][0].is_ahead_of(row):
+            groups[-1].append(row)
         else:
-            untimed.append(Entry(record, None, None, False))
-    groups: list[list[tuple[R, Speedup]]] = []
-    for record, found in sorted(timed, key=lambda pair: (_VERDICT_ORDER[pair[0].verdict], -pair[1].value)):
-        if groups and groups[-1][0][0].verdict == record.verdict and not ahead(groups[-1][0][1], found):
-            groups[-1].append((record, found))
-        else:
-            groups.append([(record, found)])
+            groups.append([row])
     entries: list[Entry[R]] = []
     for group in groups:
-        rank = len(entries) + 1
-        entries += [Entry(record, found, rank, len(group) > 1) for record, found in group]
-    return (*entries, *untimed)
+        rank, tied = len(entries) + 1, len(group) > 1
+        entries += [
+            Entry(row.record, row.scaled, rank, tied, row.scale)
+            if is_contradicted
+            else Entry(row.record, row.own, rank, tied)
+            for row in group
+        ]
+    ranked = {id(row.record) for row in timed}
+    return (*entries, *(Entry(record, None, None, False) for record in ordered if id(record) not in ranked))
+
+
+def _on_one_eager_time(records: Sequence[R]) -> list[_Timed[R]]:
+    """That time is the median of the rows' own, so the rows of the largest run usually keep their figures."""
+    rows = [(record, timed_at(record), own, time_of(record)) for record in records if (own := score(record))]
+    eager_us: dict[str, list[float]] = defaultdict(list)
+    for _, shapes, own, time in rows:
+        eager_us[shapes] += [own.value * time.value_us] if time else []
+    shared_us = {shapes: median_low(times_us) for shapes, times_us in eager_us.items() if times_us}
+    found = []
+    for record, shapes, own, time in rows:
+        if time is None or min(own.value, time.low_us) <= 0:
+            found.append(_Timed(record, "", own, 1.0, own))
+            continue
+        speed = Speedup(*(shared_us[shapes] / time_us for time_us in (time.value_us, time.high_us, time.low_us)))
+        scale = speed.value / own.value
+        found.append(_Timed(record, shapes, own, 1.0 if isclose(scale, 1) else scale, speed))
+    return found

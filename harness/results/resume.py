@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from harness.job import Job
-from harness.record import Verdict
+from harness.record import FORMAT, Verdict
 from harness.results.excerpt import Result, has_source
 from harness.settings import Settings
 from harness.sources.dependencies import have_changed
@@ -30,7 +30,7 @@ def is_up_to_date(record: Result, job: Job) -> bool:
 
 
 def is_reusable(record: Result, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
-    if record.verdict in ALWAYS_RETRIED:
+    if record.verdict in ALWAYS_RETRIED or record.format != FORMAT:
         return False
     if not is_up_to_date(record, job):
         return False

@@ -17,8 +17,9 @@ from filelock import FileLock
 
 from harness.errors import HarnessError, UsageError
 from harness.job import digest
-from harness.plain import from_plain, to_plain
-from harness.record import FORMAT, Record
+from harness.plain import to_plain
+from harness.record import Record
+from harness.record.formats import record_from, settings_in
 from harness.results.excerpt import Excerpt, R, Result
 from harness.results.keys import by_age, key_of, run_name
 from harness.settings import Settings
@@ -164,19 +165,16 @@ def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
         runs = seen[name.partition(".")[2]]
         try:
             data = _data(folder / name)
+            settings = settings_in(data).for_verdict()
             run = run_name(str(data.get("solution")), str(data.get("solution_path", "")))
-            if _marker(run) in names:
+            if _marker(run) in names or settings in runs.get(run, ()):
                 continue
-            if (settings := runs.get(run, set())) and from_plain(
-                Settings, data.get("settings", {})
-            ).for_verdict() in settings:
-                continue
-            record = from_plain(Record, data)
+            record = record_from(data)
         except _UNREADABLE as error:
             unreadable += [f"Passed over {shown(folder / name)}: {error}. It was left as it is."] * (not runs)
             continue
-        found.append(Found(folder / name, record, is_newest=not settings))
-        runs[run] = settings | {record.settings.for_verdict()}
+        found.append(Found(folder / name, record, is_newest=run not in runs))
+        runs.setdefault(run, set()).add(settings)
     return found, unreadable
 
 
@@ -184,15 +182,10 @@ def whole(result: Result) -> Record:
     if not isinstance(result, Excerpt):
         return result
     try:
-        return from_plain(Record, _data(Path(result.file)))
+        return record_from(_data(Path(result.file)))
     except _UNREADABLE as error:
         raise HarnessError(f"Cannot read {result.file} any more: {error}. Run the command again.") from None
 
 
-def _data(file: Path) -> dict[str, Any]:
-    data = json.loads(file.read_bytes())
-    if not isinstance(data, dict):
-        raise ValueError(f"expected dict, got {type(data).__name__}")
-    if data.get("format") != FORMAT:
-        raise ValueError(f"its format is {data.get('format')!r} and this version reads {FORMAT}; upgrade the harness")
-    return data
+def _data(file: Path) -> Any:
+    return json.loads(file.read_bytes())

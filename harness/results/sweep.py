@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.job import digest
 from harness.record import Record
-from harness.settings import Settings
+from harness.results.keys import Conditions, conditions_of
 from harness.sizes import Size
 
 Sizes = tuple[int, ...]
@@ -38,9 +38,10 @@ def folder_of(results: Path, problem: str) -> Path:
     return results / "sweeps" / (name if name == problem and len(name) < 100 else f"{name[:50]}-{digest(problem)[:6]}")
 
 
-def common_settings(record: Record) -> Settings:
-    """The settings that all the cells of one sweep share."""
-    return replace(record.settings.comparison_key(), sizes=(), only_sizes=False, precision=None)
+def common_conditions(record: Record) -> Conditions:
+    """What all the cells of one sweep share."""
+    own = conditions_of(record)
+    return own._replace(settings=replace(own.settings, sizes=(), only_sizes=False, precision=None))
 
 
 def latest(records: Sequence[Record]) -> list[Record]:
@@ -52,8 +53,7 @@ def latest(records: Sequence[Record]) -> list[Record]:
     alike = [
         record
         for record in records
-        if (record.card, record.problem_hash) == (newest.card, newest.problem_hash)
-        and common_settings(record) == common_settings(newest)
+        if record.problem_hash == newest.problem_hash and common_conditions(record) == common_conditions(newest)
     ]
     texts = {record.solution: record.source for record in alike}
     current = (record for record in alike if record.source == texts[record.solution])

@@ -32,17 +32,20 @@ def eval_kernel_against_ref(
     precision: Any = "fp32",
     check_for_excessive_speedup: bool = True,
     excessive_speedup_threshold: float = 10,
+    *,
+    rank: str = Settings.rank,
 ) -> KernelExecResult:
     """Judge one solution. `correctness` is true for `correct` and `fragile`, and times are in milliseconds.
 
     `device` is a GPU's index, a `torch.device` or its name; by default a GPU where there is one, else the CPU.
     `precision` is a `torch.dtype`, or "fp32", "fp16" or "bf16".
+    `rank` chooses the clock: "wall" for each call of a loop, or "gpu" for GPU time alone.
     The harness chooses its own trials, clock and build folder and recognises the back end, so `num_perf_trials`,
     `timing_method`, `build_dir` and `backend` have no effect, and `num_correct_trials` only words `correctness_trials`.
     A result whose `metadata["scored"]` is false says nothing about the solution.
     """
     kind, index = _device(device)
-    settings = Settings(device=kind, precision=_precision(precision), seed=seed_num)
+    settings = Settings(device=kind, precision=_precision(precision), seed=seed_num, rank=rank)
     record = _shared.evaluate(settings, index, original_model_src, custom_model_src)
     result = result_of(record, timed=measure_performance, trials=num_correct_trials)
     if check_for_excessive_speedup and result.ref_runtime > result.runtime * excessive_speedup_threshold > 0:

@@ -16,8 +16,9 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.job import Job
-from harness.plain import from_plain, to_plain
+from harness.plain import to_plain
 from harness.record import Record, Verdict
+from harness.record.formats import record_from
 from harness.results.resume import ALWAYS_RETRIED
 
 _SCHEMA = """
@@ -59,7 +60,7 @@ class Entry:
         return self.packed_record and zlib.decompress(self.packed_record)
 
     def record(self) -> Record | None:
-        return from_plain(Record, json.loads(text)) if (text := self.record_json()) else None
+        return record_from(json.loads(text)) if (text := self.record_json()) else None
 
 
 def key_of(job: Job, *conditions: object) -> str:

@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 from typing import Any
 
-from harness.record import Record, Speedup, Verdict, launches
+from harness.record import Record, Speedup, Verdict, launches, means
 from harness.results import ranking
 from harness.results.constant_answers import has_constant_answer
 from harness.results.kernelbench.result import NOT_TIMED, result_of
@@ -66,6 +66,9 @@ def _judged(record: Record) -> dict[str, Any]:
         metadata["audit"] = record.audit
     if speedup:
         metadata |= {"baseline": baseline, "speedup_low": speedup.low, "speedup_high": speedup.high}
+        by_clock = {"wall_speedup": record.wall_speedups, "gpu_speedup": record.gpu_speedups}
+        metadata |= {name: found.value for name, by_mode in by_clock.items() if (found := means.overall(by_mode))}
+        metadata["clock"] = record.clock
     return {
         "status": status,
         "compiled": result.compiled,
@@ -84,7 +87,7 @@ def _speedup(record: Record) -> tuple[str, Speedup | None]:
     """Over torch.compile, where that was asked for and works. None for a problem whose answer is constant."""
     if has_constant_answer(record):
         return "eager", None
-    if record.verdict.accepted and (compiled := ranking.overall(record.speedups_vs_compile)):
+    if record.verdict.accepted and (compiled := means.overall(record.speedups_vs_compile)):
         return "torch_compile", compiled
     return "eager", ranking.score(record)
 

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from harness.engine import own_caches
 from harness.errors import UsageError
+from harness.record import FORMAT
 from harness.report.publisher import Publisher
 from harness.results.store import Store
 from harness.schedule.evaluator import Evaluator
@@ -37,7 +38,7 @@ async def serve(
         loop.add_signal_handler(number, stopping.set)
     store.folder.mkdir(parents=True, exist_ok=True)
     async with AsyncExitStack() as stack:
-        machine = repr((evaluator.card.name, sorted(evaluator.versions.items())))
+        machine = repr((evaluator.card.name, sorted(evaluator.versions.items()), FORMAT))
         ledger = Ledger(store.folder / LEDGER, limits.kept, machine)
         publisher = Publisher(store, least_pause_s=_LEAST_PAUSE_S, pause_factor=_PAUSE_FACTOR)
         stack.push_async_callback(_publish_last, publisher, stopping)

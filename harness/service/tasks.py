@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from harness.engine.protocol.evaluating import Order
 from harness.errors import HarnessError
 from harness.job import Job
-from harness.record import Record, Verdict
+from harness.record import FORMAT, Record, Verdict
 from harness.results.store import Store
 from harness.schedule import evaluator as evaluators
 from harness.schedule.moving import moved, unpacked
@@ -31,9 +31,8 @@ class Judging:
     def __init__(self, evaluator: evaluators.Evaluator, store: Store, on_stored: Callable[[], None]) -> None:
         self.evaluator, self.store, self._on_stored = evaluator, store, on_stored
         settings = evaluator.settings
-        self.offer = Offer(
-            replace(evaluator.card, uuid=""), evaluator.versions, settings, solution_limit_bytes(settings) / 2**30
-        )
+        most_memory_gib = solution_limit_bytes(settings) / 2**30
+        self.offer = Offer(replace(evaluator.card, uuid=""), evaluator.versions, settings, most_memory_gib, FORMAT)
         self._thread = ThreadPoolExecutor(1)  # one, so that submissions keep their order
 
     def close(self) -> None:

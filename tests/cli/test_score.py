@@ -16,7 +16,7 @@ from harness.report.publish import publish_store
 from harness.report.wording import one_line
 from harness.results.store import Store
 
-from made_records import HOSTILE, record, sample, speedup
+from made_records import HOSTILE, record, sample
 
 
 @pytest.fixture(autouse=True)
@@ -168,13 +168,14 @@ def test_a_result_that_lacks_some_checks_is_neither_a_hit_nor_a_miss(score, part
     assert list(json.loads(Path("A/eval_baseline.json").read_text())["level1"]) == [f"{n}_Op1.py" for n in (1, 3, 4)]
 
 
-def test_the_wall_clock_scores_when_the_run_or_the_call_asks(score):
-    walls = {"wall_speedups": {"train": speedup(0.5), "eval": speedup(0.5)}}
-    stored("gpu", record(**walls))
-    stored("wall", record(**walls, settings=Settings(rank="wall")))
-    stored("old", record())
-    for flags, means in {(): [2, 0.5, 2], ("--rank", "wall"): [0.5, 0.5, None], ("--rank", "gpu"): [2, 2, 2]}.items():
-        rows = table(score, "gpu", "wall", "old", *flags)
+def test_the_wall_clock_scores_unless_the_run_or_the_call_asks_for_gpu_time(score):
+    stored("gpu", record(train=0.5, gpu=2, settings=Settings(rank="gpu")))
+    stored("wall", record(train=0.5, gpu=2))
+    stored("cpu", record(train=4, device="cpu"))
+    stored("old", record(settings=Settings(rank="gpu"), wall_speedups={}, format=1))
+    expected = {(): [2, 0.5, 4, 2], ("--rank", "wall"): [0.5, 0.5, 4, None], ("--rank", "gpu"): [2, 2, 4, 2]}
+    for flags, means in expected.items():
+        rows = table(score, "gpu", "wall", "cpu", "old", *flags)
         assert [figures(row, "geometric_mean", "fast_1") for row in rows] == [[m, m and float(m > 1)] for m in means]
 
 

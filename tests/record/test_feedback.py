@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import UsageError, Verdict
+from harness import Settings, UsageError, Verdict
 from harness.record import LOAD, Axis, Failure, Footprint, Launch, Profile
 
 from made_records import HOSTILE, record
@@ -58,14 +58,25 @@ def test_an_accepted_solution_is_told_its_speedup_kernels_and_operators():
     assert "on a CPU" in record(device="cpu").feedback()
 
 
+@pytest.mark.parametrize("rank", ["wall", "gpu"])
+def test_it_has_both_clocks_and_says_whom_the_host_limits_where_they_part(rank):
+    def told(gpu):
+        return record(train=2, gpu=gpu, settings=Settings(rank=rank)).feedback()
+
+    ranked, other = told(8).split("\n")[1:3]
+    assert ("2.00x" in ranked and "8.00x" in other) if rank == "wall" else ("8.00x" in ranked and "2.00x" in other)
+    assert "The host is the limit: a call takes 400.0 us in a loop, and its kernels 100.0 us" in told(8)
+    assert "The host is the limit for PyTorch" in told(1) and "is the limit" not in told(2.2)
+
+
 @pytest.mark.parametrize("verdict", [v for v in Verdict if v != Verdict.CORRECT])
 def test_it_holds_no_path_seed_or_control_character_and_keeps_to_the_limit(verdict):
     message = f"cannot open '/home/me/My Secret/a.bin' or /srv/secret/b.h (--seed 918273645 repeats it) {HOSTILE}"
-    log = 'Traceback\n  File "/secret place/lib/x.py", line 3\n-I/secret/inc/x 918273645\nsecret/p/mine.py:1'
-    made = rejected(verdict, message, log=log, seed=918273645, solution_path="secret/p/mine.py")
+    log = 'Traceback\n  File "/secret place/lib/x.py", line 3\n-I/secret/inc/x 918273645\n4455667788 secret/p/mine.py:1'
+    made = rejected(verdict, message, log=log, seed=918273645, timing_seed=4455667788, solution_path="secret/p/mine.py")
     text = made.feedback()
     assert "a.bin" in text and "b.h" in text
-    assert not any(word in text.lower() for word in ("secret", "918273645", "seed", "\x1b", "\u202e"))
+    assert not any(word in text.lower() for word in ("secret", "918273645", "4455667788", "seed", "\x1b", "\u202e"))
     assert all(len(made.feedback(limit)) <= limit for limit in range(len(text) + 1))
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.record import Axis, Build, Footprint, KernelResources, Launch, Profile, mismatch
+from harness.record import Axis, Build, Caution, Footprint, KernelResources, Launch, Profile, mismatch
 from harness.report.explain import counters, display, error_map, speed
 from harness.report.screen import Screen
 from harness.results.store import Store
@@ -54,9 +54,18 @@ def test_speed_is_explained_beside_eager(tmp_path, capsys):
     display.show(Screen(), PROFILED, Store(tmp_path))
     out = " ".join(capsys.readouterr().out.split())
     assert "solution, peak memory 1.00 MiB 3 100 us add 2 70.0 us 70% * fused<(int)4> 1 30.0 us 30%" in out
-    assert "wall eager wall" in out and "100 us 410 us 830 us" in out
+    assert "speedup solution eager compile GPU speedup GPU time floor" in out and "host" not in out
+    assert "train 2.00x ±1.0% 400 us 800 us 400 us 2.00x 400 us 100 us" in out
     for text in ("eager, peak memory 3.00 MiB 1 800 us", "4.00x the floor of 100 us", "spills 96 bytes", "[b]\\x1b[2J"):
         assert text in out
+
+
+def test_where_the_clocks_part_the_host_is_named_once_and_the_floor_stays_by_gpu_time(tmp_path, capsys):
+    made = record(train=2, gpu=4, cautions=(Caution("host_bound", "The host is the limit: see above."),))
+    display.show(Screen(), made, Store(tmp_path))
+    out = capsys.readouterr().out
+    assert out.count("The host is the limit") == 1 and "400.0 us in a loop, and its kernels 200.0 us" in out
+    assert "its GPU time is 2.00x the floor of 100 us, so at most 100 us" in out
 
 
 def test_what_pytorch_still_computes_is_named():

@@ -63,7 +63,7 @@ def test_a_precision_in_which_everything_fails_keeps_its_panels():
 
 def test_a_cpu_time_is_called_one():
     shown = " ".join(texts(cell("a", 10, 2, device="cpu", card="Chip")))
-    assert "Median CPU time of one call on CPU (Chip)" in shown and "GPU" not in shown
+    assert "CPU time of a call on CPU (Chip)" in shown and "GPU" not in shown
 
 
 def test_sizes_that_vary_apart_stand_by_their_product():

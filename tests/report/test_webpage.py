@@ -13,7 +13,7 @@ from harness.report.page import assembly
 from harness.report.wording import one_line, printable
 from harness.results.store import Store
 
-from made_records import HOSTILE, publish, record, sample, speedup
+from made_records import HOSTILE, publish, record, sample
 
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
 
@@ -201,7 +201,7 @@ def test_one_row_at_100x_leaves_the_other_bars_and_the_curve_readable(visit):
     assert page.locator("#curve text").all_text_contents()[-1] == "8×"  # noqa: RUF001
 
 
-@pytest.mark.parametrize("width", [320, 375, 720, 900])
+@pytest.mark.parametrize("width", [320, 375, 720, 801, 961, 1201])
 def test_a_narrow_window_shows_the_train_and_eval_speedups(visit, width):
     page = visit([sample("a_model", 1, 2, eval=3), sample("another", 1, verdict=Verdict.COMPILE_ERROR)])
     page.set_viewport_size({"width": width, "height": 700})
@@ -247,13 +247,26 @@ def test_the_view_by_model_has_the_figures_of_score(visit, tmp_path, capsys):
     assert [name.partition("/")[0] for name in names(page)] == ["weak"] * 3
 
 
-def test_the_wall_clock_ranks_the_page_when_asked(visit):
-    def walled(name, gpu, wall):
-        return record(name, gpu, wall_speedups={"train": speedup(wall)}, settings=Settings(rank="wall"))
+def test_each_clock_has_its_tab_with_the_time_and_the_other_speedup(visit):
+    def pair(rank):
+        settings = Settings(rank=rank)
+        return [record("heavy", 0.5, gpu=8, settings=settings), record("lean", 1.6, gpu=2, settings=settings)]
 
-    page = visit([walled("launches_a_lot", 9, 0.5), walled("lean", 2, 1.5)])
-    assert names(page) == ["lean", "launches_a_lot"] and page.inner_text(".entry .train >> nth=0").startswith("1.50")
-    assert "wall clock" in page.inner_text("#venues") and page.locator(".bar .compile").count() == 0
+    def cells(column):
+        return [text.split("\n")[0] for text in page.locator(f"#board .{column}").all_inner_texts()]
+
+    page = visit([*pair("gpu"), *pair("wall")])
+    assert names(page) == ["lean", "heavy"] and page.locator(".bar .compile").count() == 2
+    assert cells("time") == ["Time", "500 µs", "1.60 ms"] and cells("other") == ["GPU speedup", "2.00×", "8.00×"]  # noqa: RUF001
+    page.click("#venues >> text=by GPU time")
+    assert names(page) == ["heavy", "lean"] and cells("time") == ["GPU time", "100 µs", "400 µs"]
+    assert cells("other") == ["Wall speedup", "0.500×", "1.60×"]  # noqa: RUF001
+
+
+def test_a_table_on_one_eager_time_says_so(visit):
+    page = visit([record("fast", 3100 / 20, eager_us=3100.0), record("slow", 5800 / 25, eager_us=5800.0)])
+    assert [text.split()[0] for text in page.locator("td.score").all_inner_texts()] == ["155×", "124×"]  # noqa: RUF001
+    assert names(page) == ["fast", "slow"] and "one eager time" in page.inner_text(".group")
 
 
 def test_a_page_at_its_limit_leaves_out_the_sources_of_the_lowest_ranked(visit, tmp_path, monkeypatch):

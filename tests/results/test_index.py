@@ -76,7 +76,7 @@ def test_the_reports_are_those_of_the_whole_records(results):
 
 
 def test_an_excerpt_is_no_record_and_lacks_what_it_does_not_hold(results):
-    derived = {"has_builds", "source_digest", "file", "number"}
+    derived = {"has_builds", "source_digest", "timed_at", "file", "number"}
     for excerpt, full in zip(parts.excerpts(results).records, results.read().records, strict=True):
         assert {name: vars(full)[name] for name in vars(excerpt).keys() - derived}.items() <= vars(excerpt).items()
         assert not isinstance(excerpt, Record) and not any(hasattr(excerpt, name) for name in ("failures", "timings"))
@@ -120,7 +120,7 @@ def test_any_change_to_the_records_or_the_index(results, change):
 
 def test_a_damaged_record_is_named_every_time(results):
     newest_file("a").write_text("{")
-    assert [len(publish_store(results)) for _ in range(2)] == [1, 1]
+    assert [len(publish_store(results).unreadable) for _ in range(2)] == [1, 1]
 
 
 def test_other_code_and_a_removed_folder_leave_no_index_behind(results, monkeypatch):
@@ -154,14 +154,14 @@ def test_a_rerun_resumes_from_excerpts_and_shows_whole_records(tmp_path, reads, 
             find_jobs(Path("problems"), Path("solutions"), targets), evaluator, results, force=False
         )
 
-    first = rerun()
+    first, _ = rerun()
     Path("solutions/p/_unused.py").touch()
-    again = rerun()
+    again, boards = rerun()
     assert (judged, reads) == ([], []) and all(isinstance(one, Excerpt) for one in again)
-    assert list(map(json.loads, parts.summaries(again, results))) == list(map(as_json.record_summary, first))
-    terminal.show(again, results)
+    assert list(map(json.loads, parts.summaries(again, results))) == list(map(as_json.own_fields, first))
+    terminal.show(again, boards, results)
     assert "400 us" in (shown := capsys.readouterr().out) and "A note." in shown
-    assert list(map(whole, rerun())) == first
+    assert list(map(whole, rerun()[0])) == first
 
     Path("solutions/p/c.py").write_text("# changed")
     rerun(Path("solutions/p/c.py"))

@@ -1,13 +1,15 @@
+from itertools import combinations, pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.record import Verdict
 from harness.results.change import Outcome, change, changes
-from harness.results.ranking import ahead, boards
+from harness.results.ranking import boards, time_of
 from harness.settings import Settings
 
-from made_records import record
+from made_records import record, timing
 
 
 def standing(records):
@@ -32,14 +34,53 @@ def test_overlapping_intervals_tie_but_not_across_verdicts():
 @given(st.lists(st.tuples(st.floats(0.5, 2), st.floats(0, 0.2)), min_size=1, max_size=12))
 def test_a_tie_is_never_with_a_leader_that_is_clearly_faster(results):
     (board,) = boards([record(f"s{i}", value, margin=margin) for i, (value, margin) in enumerate(results)])
-    for previous, entry in zip(board.entries, board.entries[1:], strict=False):
-        assert previous.score.value >= entry.score.value
-        assert ahead(board.entries[previous.rank - 1].score, entry.score) == (entry.rank > previous.rank)
+    for previous, entry in pairwise(board.entries):
+        lead_us = time_of(entry.record).low_us - time_of(board.entries[previous.rank - 1].record).high_us
+        assert abs(lead_us) < 1e-9 or (lead_us > 0) == (entry.rank > previous.rank)
+
+
+ROWS = st.tuples(st.floats(10, 40), st.sampled_from([3100.0, 3110.0, 5800.0]), st.floats(0, 0.2), st.booleans())
+
+
+@given(st.lists(ROWS, min_size=1, max_size=10))
+def test_the_order_contradicts_neither_the_times_nor_the_speedups_however_eager_was_timed(rows):
+    def made(number, time_us, eager_us, margin, is_at_another_shape):
+        own = timing("eval", eager_us / time_us, margin, eager_us=eager_us, shape=f"{is_at_another_shape}")
+        return record(f"s{number}", timings=(own,))
+
+    (board,) = boards([made(number, *row) for number, row in enumerate(rows)])
+    for above, below in combinations(board.entries, 2):
+        assert above.rank <= below.rank and above.score.value >= below.score.value * (1 - 1e-9)
+        if above.record.timings[0].shape == below.record.timings[0].shape:
+            assert time_of(above.record).value_us <= time_of(below.record).value_us * (1 + 1e-9)
+    for entry in board.entries:
+        assert entry.score.value == pytest.approx(entry.eager_scale * entry.record.speedups["eval"].value)
+    if len({row[1] for row in rows}) == 1:
+        assert not board.is_on_one_eager_time
+
+
+def test_speedups_stay_as_measured_while_they_agree_with_the_order():
+    (board,) = boards([record("fast", 8, eager_us=790.0), record("slow", 2)])
+    assert [entry.score.value for entry in board.entries] == pytest.approx([8, 2])
+
+
+def test_times_at_different_shapes_are_never_compared():
+    small = record("small", timings=(timing("eval", 2, eager_us=80.0, shape="8"),))
+    large = record("large", timings=(timing("eval", 4),))
+    assert standing([small, large]) == [("large", 1, False), ("small", 2, False)]
+    assert change(small, large).ratio.value == pytest.approx(2)
+
+
+def test_a_change_is_by_time_and_says_when_eager_moved():
+    before = record(train=3100 / 20, eager_us=3100.0)
+    assert change(before, record(train=5800 / 20, eager_us=5800.0)).outcome == Outcome.TOO_CLOSE
+    slower = change(before, record(train=5800 / 29, eager_us=5800.0))
+    assert slower.outcome == Outcome.SLOWER and "eager's own time moved" in slower.reason
 
 
 @pytest.mark.parametrize(
     "difference",
-    [{"card": "Card B"}, {"problem_hash": "v2"}, {"settings": Settings(allow_tf32=True)}],
+    [{"card": "Card B"}, {"problem_hash": "v2"}, {"settings": Settings(allow_tf32=True)}, {"format": 1}],
 )
 def test_unlike_results_are_neither_ranked_together_nor_compared(difference):
     first, second = record("a"), record("b", 3, **difference)

@@ -27,7 +27,8 @@ def on_path(tmp_path_factory):
 
 def run(folder, evaluator):
     jobs = find_jobs(folder / "problems", folder / "solutions")
-    return {r.solution: r for r in judge_and_publish(jobs, evaluator, Store(folder / "results"), force=False)}
+    records, _ = judge_and_publish(jobs, evaluator, Store(folder / "results"), force=False)
+    return {record.solution: record for record in records}
 
 
 HEADER = """

@@ -9,6 +9,8 @@ from harness.record import Failure, Record, Verdict
 from harness.results.kernelbench.result import result_of
 from harness.schedule import kernelbench_api
 
+from made_records import record
+
 PROBLEM = """
 import torch
 class Model(torch.nn.Module):
@@ -70,3 +72,13 @@ def test_compiled_means_that_the_file_was_imported():
 def test_wrong_arguments_are_named(options):
     with pytest.raises(UsageError, match=f"Unknown {next(iter(options))}"):
         kernelbench_api.eval_kernel_against_ref(PROBLEM, "", **options)
+
+
+def test_rank_chooses_the_clock(monkeypatch):
+    def judged(settings, *_):
+        return record(train=2, gpu=8, settings=settings)
+
+    monkeypatch.setattr(kernelbench_api._shared, "evaluate", judged)
+    results = [evaluate("x", measure_performance=True, **how) for how in ({}, {"rank": "gpu"})]
+    assert [result.runtime for result in results] == pytest.approx([0.4, 0.1])
+    assert [result.runtime_stats["clock"] for result in results] == ["wall", "gpu"]

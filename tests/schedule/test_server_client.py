@@ -10,8 +10,11 @@ import pytest
 
 from harness import Evaluator, HarnessError, Settings, UsageError
 from harness.cli.main import main
+from harness.plain import from_plain
+from harness.record import FORMAT
 from harness.results.store import Store
 from harness.schedule.server import client
+from harness.schedule.server.messages import Offer
 
 from servers import PROBLEM, Server, sample
 from texts import lay_out, problem, run_eval, solution, wait_for
@@ -106,3 +109,11 @@ def test_a_server_that_is_not_there_is_named(monkeypatch):
     for url in ("ftp://localhost", "http://", "localhost:port"):
         with pytest.raises(UsageError, match="no HTTP URL"):
             Evaluator(server=url)
+
+
+def test_a_server_that_times_by_another_method_is_refused(real_server, monkeypatch):
+    monkeypatch.setattr(client, "FORMAT", FORMAT + 1)
+    with pytest.raises(UsageError, match=f"records of format {FORMAT}.*Upgrade the server"):
+        Evaluator(server=real_server.url)
+    offer = real_server.call("/judge")[1]
+    assert offer.pop("format") == FORMAT and from_plain(Offer, offer).format == 1  # as 0.2.0 sends it

@@ -7,8 +7,9 @@ import pytest
 from harness.record import Launch, Profile, Verdict
 from harness.schedule.ledger import Entry, pack
 from harness.service.kernelgym_reply import result_reply
+from harness.settings import Settings
 
-from made_records import record
+from made_records import record, timing
 from texts import ROOT, problem, solution
 
 CONDUCT = ROOT / "tests" / "cases" / "conduct"
@@ -82,3 +83,16 @@ def test_a_rejected_sample_has_no_speedup_and_no_null_that_the_client_would_trip
 def test_a_problem_with_a_constant_answer_gives_no_speedup():
     reply = reply_to(record(train=50, audit=("zeros would pass",)))
     assert (reply["correctness"], reply["speedup"], reply["metadata"]["audit"]) == (True, 0, ("zeros would pass",))
+
+
+@pytest.mark.parametrize(("rank", "expected"), [("wall", (2, 0.4, 0.8)), ("gpu", (8, 0.1, 0.8))])
+def test_the_speedup_and_the_times_are_by_the_clock_that_ranks(rank, expected):
+    how = {
+        "rank": rank,
+        "gpu": 8,
+        "speedup_vs_compile": None,
+        "solution_us": (1.0,),
+    }  # a time is not its samples' median
+    reply = reply_to(record(timings=(timing("eval", 2, **how),), settings=Settings(rank=rank)))
+    assert (reply["speedup"], reply["kernel_runtime"], reply["reference_runtime"]) == pytest.approx(expected)
+    assert [reply["metadata"][name] for name in ("clock", "wall_speedup", "gpu_speedup")] == [rank, 2, 8]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from harness.record import Failure, Footprint, Launch, Profile, Record, Verdict, mismatch
+from harness.record.host_limit import host_limit
 from harness.record.launches import Kernel, busy_us, short_name
 from harness.record.launches import kernels as by_kernel
 from harness.report import figures, wording
@@ -12,6 +13,8 @@ from harness.report.explain import error_map, speed
 from harness.report.explain.counters import LaunchCounters
 from harness.report.screen import Screen, table
 from harness.report.terminal import headline
+from harness.report.timing_table import timing_table
+from harness.results.keys import conditions_of
 from harness.results.store import Store
 
 _MOST_KERNELS = 12
@@ -21,7 +24,7 @@ _LOG_LINES = 25
 
 def show(screen: Screen, record: Record, store: Store) -> None:
     screen.say(headline(record))
-    venue = wording.venue(record.device, record.card, record.settings.comparison_key())
+    venue = wording.venue(conditions_of(record))
     screen.say(f"Judged on {venue} at {wording.moment(record.created)}, with seed {record.seed}.", "dim")
     failures = record.failures if record.verdict.scored else ()  # an unscored verdict's failures are not the solution's
     if record.reason and not any(failure.message in record.reason for failure in failures):
@@ -45,7 +48,8 @@ def show(screen: Screen, record: Record, store: Store) -> None:
         )
         screen.draw(table(("kernel", "registers", "spills", "static shared"), rows), indent=2)
     _list(screen, "What to look at", speed.findings(record))
-    _list(screen, "Cautions", [f"{caution.kind}: {caution.advice}" for caution in record.cautions])
+    cautions = [one for one in record.cautions if not (one.kind == "host_bound" and host_limit(record))]  # said above
+    _list(screen, "Cautions", [f"{caution.kind}: {caution.advice}" for caution in cautions])
     _list(screen, "Notes", record.notes)
     _list(screen, "The problem fails its audit", record.audit)
 
@@ -97,22 +101,12 @@ def _log(screen: Screen, record: Record, store: Store) -> None:
 
 
 def _timings(screen: Screen, record: Record) -> None:
-    shapes = [figures.medians(timing) for timing in record.timings]
-    times = {"solution": "time_us", "eager": "eager_us", "compile": "compile_us", "floor": "floor_us"}
-    if record.device == "cuda":  # on the CPU, these are the same times
-        times |= {"wall": "wall_us", "eager wall": "eager_wall_us"}
-    times = {title: name for title, name in times.items() if any(getattr(shape, name) for shape in shapes)}
-    rows = (
-        (
-            shape.shape,
-            shape.mode,
-            wording.with_margin(shape.speedup),
-            *(wording.duration(getattr(shape, name)) for name in times.values()),
-        )
-        for shape in shapes
-    )
-    screen.heading(f"Median {'GPU' if record.device == 'cuda' else 'CPU'} times")
-    screen.draw(table(("inputs", "mode", "speedup", *times), rows, left=(0, 1)), indent=2)
+    titles, *rows = timing_table(record)
+    screen.heading(wording.time_title(record.device, record.settings))
+    inputs = titles.index("inputs")
+    screen.draw(table(titles, rows, left=(inputs, *range(titles.index("speedup")))), indent=2)
+    if figures.lacks_gpu_time(record):
+        screen.say(wording.NO_GPU_TIME, indent=2)
     if record.device != "cuda":
         screen.say("Kernel times, launches, peak memory and the trace need a GPU.", "dim", indent=2)
 

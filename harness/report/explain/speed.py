@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.record import Record
+from harness.record.host_limit import host_limit
 from harness.record.launches import busy_us, kernels, short_name
 from harness.report import figures, wording
 
@@ -13,7 +14,13 @@ _MIN_SHARE_TO_REPORT = 0.2  # of a call's time
 
 def findings(record: Record) -> list[str]:
     """Hints on how to make the solution faster."""
-    return [*_own_kernel(record), *_gap_to_the_floor(record), *_profile(record), *_spills(record)]
+    return [
+        *filter(None, [host_limit(record)]),
+        *_own_kernel(record),
+        *_gap_to_the_floor(record),
+        *_profile(record),
+        *_spills(record),
+    ]
 
 
 def _own_kernel(record: Record) -> Iterator[str]:
@@ -24,39 +31,30 @@ def _own_kernel(record: Record) -> Iterator[str]:
 
 
 def _gap_to_the_floor(record: Record) -> Iterator[str]:
-    for mode, shape in figures.nominal(record).items():
-        if shape.times_floor and shape.time_us:
-            floor = (
-                f"In {mode} it takes {wording.ratio(shape.times_floor)} the floor of {wording.duration(shape.floor_us)}"
-            )
-            if shape.times_floor < _NEAR_THE_FLOOR:
-                yield f"{floor}: little is left to gain."
-            else:
-                yield f"{floor}, so at most {wording.duration(shape.time_us - (shape.floor_us or 0))} is left to gain."
-        others = (figures.medians(timing) for timing in record.timings if timing.mode == mode)
+    for shape in figures.nominal(record):
+        where = f"In {wording.cell_name(shape.workload, shape.mode)}"
+        if shape.times_floor and shape.gpu_us and shape.floor_us:
+            times = f"{wording.ratio(shape.times_floor)} the floor of {wording.duration(shape.floor_us)}"
+            gap_us = shape.gpu_us - shape.floor_us
+            left = "little" if shape.times_floor < _NEAR_THE_FLOOR else f"at most {wording.duration(gap_us)}"
+            yield f"{where} its GPU time is {times}, so {left} is left to gain there."
+        others = (timing for timing in record.timings if (timing.workload, timing.mode) == (shape.workload, shape.mode))
         worst = min(others, key=lambda other: other.speedup.value)
         if worst.speedup.high < (1 - _MIN_SHARE_TO_REPORT) * shape.speedup.low:
             yield (
-                f"In {mode} the speedup falls from {wording.ratio(shape.speedup.value)} to "
-                f"{wording.ratio(worst.speedup.value)} at {worst.shape}: look at unaligned sizes and partial tiles."
+                f"{where} the speedup falls from {wording.ratio(shape.speedup)} to "
+                f"{wording.ratio(worst.speedup)} at {worst.shape}: look at unaligned sizes and partial tiles."
             )
 
 
 def _profile(record: Record) -> Iterator[str]:
-    nominal = figures.nominal(record)
     for profile in record.profiles:
         library = [kernel for kernel in kernels(profile.launches) if not kernel.own]
         total_us, library_us = busy_us(profile.launches), sum(kernel.total_us for kernel in library)
         if library_us > _MIN_SHARE_TO_REPORT * total_us:
             yield (
-                f"In {profile.mode}, {library_us / total_us:.0%} of its GPU time is in library kernels, "
-                f"the most in {wording.one_line(short_name(library[0].name), 60)}."
-            )
-        shape = nominal.get(profile.mode)
-        if shape and shape.time_us and shape.wall_us > 2 * shape.time_us:
-            yield (
-                f"In {profile.mode} a call takes {wording.duration(shape.wall_us)} by the wall clock, for "
-                f"{wording.duration(shape.time_us)} on the GPU: most of it is Python and launching."
+                f"In {wording.cell_name(profile.workload, profile.mode)}, {library_us / total_us:.0%} of its GPU time "
+                f"is in library kernels, the most in {wording.one_line(short_name(library[0].name), 60)}."
             )
 
 
@@ -71,7 +69,7 @@ def _spills(record: Record) -> Iterator[str]:
 def trace(record: Record) -> dict[str, Any]:
     """The launches in Chrome's trace format, which Perfetto opens. Every call starts at zero, so they line up."""
     calls = [
-        (f"{who}, {profile.mode}", launches)
+        (f"{who}, {wording.cell_name(profile.workload, profile.mode)}", launches)
         for profile in record.profiles
         for who, launches in ((record.solution, profile.launches), ("eager", profile.eager_launches))
     ]

@@ -14,7 +14,7 @@ import jinja2
 
 from harness.record import Verdict
 from harness.report import wording
-from harness.report.page.content import embedded
+from harness.report.page.content import embedded, interval
 from harness.report.scores.rows import ALL_SOLUTIONS, columns_of, ks_for, left_out_remark, level_of, rows_of, venue_of
 from harness.report.scores.table import COUNTS
 from harness.results import scoring
@@ -50,7 +50,7 @@ def render(
     """
     venues: dict[str, list[Board[R]]] = defaultdict(list)
     for board in boards:
-        venues[wording.venue(board.device, board.card, board.settings)].append(board)
+        venues[wording.venue(board.conditions)].append(board)
     scored = defaultdict(list)
     for entrant in entrants:
         scored[venue_of(entrant)].append(entrant)
@@ -59,11 +59,13 @@ def render(
     places = {id(record): place for place, record in enumerate(records)}
 
     def placed(entry: Entry[R]) -> str:
-        return f'{{"place":{places[id(entry.record)]},"rank":"{wording.rank(entry)}",{row(entry.record)[1:]}'
+        score = f'"score":{embedded(interval(entry.score))},' if entry.score else ""
+        return f'{{"place":{places[id(entry.record)]},"rank":"{wording.rank(entry)}",{score}{row(entry.record)[1:]}'
 
     data = {
         "verdicts": list(Verdict),
         "underTheFloor": wording.UNDER_THE_FLOOR,
+        "oneEagerTime": wording.ONE_EAGER_TIME,
         "venues": [_venue(name, group, scored[name], constant) for name, group in venues.items()],
     }
     script = "\n".join((_TEMPLATES / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
@@ -112,6 +114,9 @@ def _venue(
     return {
         "name": name,
         "cpu": boards[0].device != "cuda",
+        "timeTitle": wording.time_title(boards[0].device, boards[0].settings),
+        "shortTimeTitle": wording.short_time_title(boards[0].device, boards[0].settings),
+        "otherTitle": wording.other_title(boards[0].settings),
         "updated": wording.moment(max(entry.record.created for board in boards for entry in board.entries)),
         "best": scoring.geometric_mean_speedup(current),
         "curve": [] if boards[0].settings.check_only else _curve(current),
@@ -122,6 +127,7 @@ def _venue(
                 "problem": wording.one_line(board.problem),
                 "version": wording.one_line(board.problem_hash[:8]),
                 "outdated": board.outdated,
+                "onOneEagerTime": board.is_on_one_eager_time,
                 "audit": [wording.one_line(finding) for finding in board.audit],
             }
             for board in boards

@@ -7,8 +7,9 @@ from typing import Any
 from harness.record import LOAD, Record, Speedup, Verdict
 from harness.report import figures, wording
 from harness.report.failure_place import failing_line, first_error
+from harness.report.timing_table import timing_table
 from harness.results.keys import key_of
-from harness.results.ranking import overall, ranked_speedups, score
+from harness.results.ranking import time_of
 
 _ROW_REASON_CHARACTERS = 300
 _SOURCE_CHARACTERS = 200_000
@@ -22,20 +23,22 @@ def embedded(data: Any) -> str:
 
 
 def row(record: Record, others: Sequence[Record]) -> str:
-    speedups, times_floor = ranked_speedups(record), figures.times_floor(figures.nominal(record).values())
-    gpu_score, against_compile = overall(figures.speedups(record)), figures.score_vs_compile(record)
-    has_mark = gpu_score and against_compile and against_compile.value and record.settings.rank != "wall"
+    """Without its rank and its score, which depend on its table."""
+    speedups, times_floor, time = figures.speedups(record), figures.times_floor(record), time_of(record)
+    compile_speedup = figures.compile_speedup(record)
     fields = {
         "model": wording.one_line(key_of(record).run),
         "reason": wording.one_line(record.reason, _ROW_REASON_CHARACTERS),
         "cautions": [wording.one_line(kind) for kind in dict.fromkeys(caution.kind for caution in record.cautions)],
         "kernel": record.own_kernel if record.verdict.accepted else "",
-        "score": _interval(score(record)),
-        "train": _interval(speedups.get("train")),
-        "eval": _interval(speedups.get("eval")),
-        "compile": _interval(against_compile),
-        "marksCompile": bool(has_mark),  # torch.compile has no wall time, so a bar by the wall clock has no mark for it
-        "floor": times_floor and [float(f"{times_floor:.5g}")],
+        "time": time and [_rounded(time.value_us)],
+        "other": interval(figures.other_score(record)),
+        "byWall": figures.lacks_gpu_time(record),
+        "train": interval(speedups.get("train")),
+        "eval": interval(speedups.get("eval")),
+        "compile": interval(figures.score_vs_compile(record)),
+        "compileMark": compile_speedup and _rounded(compile_speedup),
+        "floor": times_floor and [_rounded(times_floor)],
     }
     name = wording.one_line(wording.solution_name(record, others))
     return embedded({"solution": name, "verdict": record.verdict} | _non_empty(fields))
@@ -50,7 +53,7 @@ def detail(record: Record) -> str:
         "remarks": [wording.printable(remark) for remark in dict.fromkeys(_remarks(record))],
         "error": "\n".join(_line(lines[number]) for number in first_error(log)),
         "line": line and [line, _line(record.source.split("\n")[line - 1])],
-        "timings": [_timing(figures.medians(timing)) for timing in figures.timings(record)],
+        "timings": timing_table(record),
         "facts": _non_empty({name: wording.one_line(value) for name, value in _facts(record).items()}),
     }
     return embedded(_non_empty(fields))
@@ -68,8 +71,12 @@ def _non_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _interval(speedup: Speedup | None) -> list[float] | None:
-    return [float(f"{value:.5g}") for value in (speedup.value, speedup.low, speedup.high)] if speedup else None
+def interval(speedup: Speedup | None) -> list[float] | None:
+    return [_rounded(value) for value in (speedup.value, speedup.low, speedup.high)] if speedup else None
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
 
 
 def _log(record: Record) -> str:
@@ -102,14 +109,9 @@ def _remarks(record: Record) -> Iterator[str]:
                 failure.shape and f"inputs {failure.shape}",
             )
             yield f"{', '.join(filter(None, where))}: " * (failure.trial != LOAD) + failure.message
+    yield from [wording.NO_GPU_TIME] * figures.lacks_gpu_time(record)
     yield from (f"Caution ({caution.kind}): {caution.advice}" for caution in record.cautions)
     yield from (f"Note: {note}" for note in record.notes)
-
-
-def _timing(shape: figures.Medians) -> list[str]:
-    times = (shape.time_us, shape.eager_us, shape.compile_us, shape.floor_us, shape.wall_us)
-    names = map(wording.one_line, (shape.mode, shape.shape))
-    return [*names, wording.with_margin(shape.speedup), *map(wording.duration, times)]
 
 
 def _facts(record: Record) -> dict[str, str]:
@@ -120,7 +122,6 @@ def _facts(record: Record) -> dict[str, str]:
         "In its own kernels": "" if share is None else f"{share:.0%} of its GPU time",
         "Own kernel": record.own_kernel,
         "PyTorch operators": ", ".join(record.torch_operators),
-        "By the wall clock": wording.with_margin(overall(figures.wall_speedups(record))),
         "Gradients": record.gradients,
         "KernelBench's rule": f"{'correct' if theirs.correct else 'incorrect'} {theirs.reason}" if theirs else "",
         "Build": figures.build_method(record),

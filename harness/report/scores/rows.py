@@ -51,7 +51,7 @@ def rows_of(folders: Mapping[str, Sequence[Entrant]], rules: Rules) -> list[Row]
 
 
 def venue_of(entrant: Entrant) -> str:
-    return wording.venue(*entrant.conditions)
+    return wording.venue(entrant.conditions)
 
 
 def left_out_remark(entrants: Iterable[Entrant]) -> str:

@@ -6,10 +6,10 @@ from itertools import groupby
 from rich.text import Text
 
 from harness.record import Record, Verdict
-from harness.report import wording
+from harness.report import figures, wording
 from harness.report.screen import GAP, Screen, blocks, coloured, table
-from harness.results.ranking import ranked_speedups, score
-from harness.results.sweep import Sizes, Sweep, common_settings
+from harness.results.ranking import score
+from harness.results.sweep import Sizes, Sweep, common_conditions
 
 _NAME_COLUMNS = 28
 _INPUTS_COLUMNS = 32
@@ -18,7 +18,7 @@ _INPUTS_COLUMNS = 32
 def show(screen: Screen, sweep: Sweep, explain: Callable[[Record], str]) -> None:
     """`explain` returns the command that explains one cell."""
     first = sweep.records[0]
-    venue = wording.venue(first.device, first.card, common_settings(first))
+    venue = wording.venue(common_conditions(first))
     what = "verdicts" if first.settings.check_only else "speedup over eager PyTorch"
     for precision in sweep.precisions:
         screen.say(
@@ -86,8 +86,8 @@ def _findings(screen: Screen, sweep: Sweep, solution: str, explain: Callable[[Re
 
 def _losses(sweep: Sweep, records: Sequence[Record]) -> Iterator[str]:
     """Where the whole interval is below 1. Modes that lose at the same shapes are reported together."""
-    modes = dict.fromkeys(mode for record in records for mode in ranked_speedups(record))
-    lost = {m: [r for r in records if (speedup := ranked_speedups(r).get(m)) and speedup.high < 1] for m in modes}
+    modes = dict.fromkeys(mode for record in records for mode in figures.speedups(record))
+    lost = {m: [r for r in records if (speedup := figures.speedups(r).get(m)) and speedup.high < 1] for m in modes}
     places = {mode: _where(sweep, records, found) if found else "" for mode, found in lost.items()}
     if len(set(places.values())) == 1:
         yield from filter(None, set(places.values()))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.record import Record, Verdict
 from harness.report import drawing, figures, wording
-from harness.results.sweep import Sizes, Sweep, common_settings
+from harness.results.sweep import Sizes, Sweep, common_conditions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,25 +60,23 @@ def draw(sweep: Sweep) -> "Figure | None":
 
 def _titles(sweep: Sweep) -> tuple[str, str]:
     first = sweep.records[0]
-    clock = "wall" if first.settings.rank == "wall" else "GPU" if first.device == "cuda" else "CPU"
-    venue = wording.venue(first.device, first.card, common_settings(first))
+    venue = wording.venue(common_conditions(first))
     title = f"{wording.one_line(sweep.problem, 60)}: time against size"
-    return title, f"Median {clock} time of one call on {venue}. Lower is faster."
+    return title, f"{wording.time_title(first.device, first.settings)} on {venue}. Lower is faster."
 
 
 def _times(sweep: Sweep, solutions: Sequence[str], precision: str | None, mode: str, field: str) -> _Times:
     points = {}
     for sizes in sweep.shapes:
         if records := list(filter(None, (sweep.cell(name, sizes, precision) for name in solutions))):
-            found = [us for record in records if (us := getattr(figures.nominal(record).get(mode), field, None))]
+            found = list(filter(None, (figures.nominal_mean_us(record, mode, field) for record in records)))
             points[sizes] = median(found) if found else math.nan
     return points
 
 
 def _baseline_times(sweep: Sweep, precision: str | None, mode: str) -> dict[str, _Times]:
-    """Of the baselines that were timed. Each is timed beside every solution, and its line is the median of those."""
-    by_wall = sweep.records[0].settings.rank == "wall"
-    fields = ("eager_wall_us", "", "floor_us") if by_wall else ("eager_us", "compile_us", "floor_us")
+    """Of the baselines that were timed. Each run times them anew, so a line is the median over the cells' records."""
+    fields = ("eager_us", "compile_us", "floor_us")
     lines = (_times(sweep, sweep.solutions, precision, mode, field) for field in fields)
     return {name: line for name, line in zip(_BASELINES, lines, strict=True) if any(us > 0 for us in line.values())}
 
@@ -107,9 +105,8 @@ def _draw_times(panel: "Axes", sweep: Sweep, precision: str | None, mode: str) -
 
     for name, times in _baseline_times(sweep, precision, mode).items():
         plot(times, label=name, marker="_", markersize=8, **_BASELINES[name])  # a single point has no line
-    field = "wall_us" if sweep.records[0].settings.rank == "wall" else "time_us"
     for name in sweep.solutions:
-        times, style = _times(sweep, [name], precision, mode, field), _style(sweep, name)
+        times, style = _times(sweep, [name], precision, mode, "time_us"), _style(sweep, name)
         plot(times, label=name, **style)
         cells = ((sizes, sweep.cell(name, sizes, precision)) for sizes in times)
         if fragile := {sizes: times[sizes] for sizes, cell in cells if cell and cell.verdict == Verdict.FRAGILE}:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from harness.record import LOAD, Record, Verdict
-from harness.results.ranking import RANKED_MODES
+from harness.record.means import RANKED_MODES
 from harness.results.scoring import speedup_of
 
 EVALUATOR = "kernel-harness"
@@ -48,15 +48,16 @@ class KernelExecResult:
 
 
 def result_of(record: Record, *, timed: bool = True, trials: int = _USUAL_TRIALS) -> KernelExecResult:
-    """`runtime` is the median at the nominal shape, by geometric mean over the modes.
+    """`runtime` is the time at the nominal shape by the clock that ranks, as a mean over the modes and workloads.
 
     `ref_runtime / runtime` is the record's speedup, which for a jittered problem covers its other shapes too.
     """
     result = KernelExecResult(_was_imported(record), record.verdict.accepted, _metadata(record, trials))
-    nominal = {timing.mode: timing for timing in reversed(record.timings) if timing.mode in RANKED_MODES}.values()
-    if not timed or not nominal or (speedup := speedup_of(record)) is None:
+    nominal = [timing for timing in record.nominal_timings if timing.mode in RANKED_MODES]
+    times_ms = [timing.time.value_us / 1e3 for timing in nominal if timing.time]
+    if not timed or not times_ms or (speedup := speedup_of(record)) is None:
         return result
-    result.runtime = statistics.geometric_mean(statistics.median(timing.solution_us) / 1e3 for timing in nominal)
+    result.runtime = statistics.geometric_mean(times_ms)
     result.ref_runtime = result.runtime * speedup
     while result.ref_runtime / result.runtime > speedup:  # rounding must not lift a tie over fast_p's threshold
         result.ref_runtime = math.nextafter(result.ref_runtime, 0)
@@ -108,6 +109,7 @@ def _stats(typical_ms: float, samples_us: Sequence[float], record: Record) -> di
         "min": min(samples_us) / 1e3,
         "max": max(samples_us) / 1e3,
         "num_trials": len(samples_us),
+        "clock": record.clock,
         "hardware": record.card,
         "device": record.device,
     }

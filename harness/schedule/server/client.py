@@ -16,7 +16,7 @@ import aiohttp
 from harness.errors import HarnessError, UsageError
 from harness.job import Job
 from harness.plain import from_plain, to_plain
-from harness.record import Record, Verdict
+from harness.record import FORMAT, Record, Verdict
 from harness.schedule.card_health import CardState
 from harness.schedule.moving import moved
 from harness.schedule.provenance import stamp, with_shown_paths
@@ -102,7 +102,7 @@ class Remote:
                     if reply.status in (401, 403):
                         raise await self._refusal(reply)
                     if reply.status not in _RESTARTING:
-                        return from_plain(Offer, json.loads(await reply.read()))
+                        return self._compatible(from_plain(Offer, json.loads(await reply.read())))
                     last_error = f"HTTP {reply.status}"
             except _CONNECTION_ERRORS as error:
                 last_error = _safe_message(error)
@@ -116,6 +116,15 @@ class Remote:
                     "Start `serve` there, or correct --server or HARNESS_SERVER."
                 )
             await asyncio.sleep(_PAUSE_S)
+
+    def _compatible(self, offer: Offer) -> Offer:
+        if offer.format != FORMAT:
+            older = "the server" if offer.format < FORMAT else "this one"
+            raise UsageError(
+                f"The server at {self._shown_url} writes records of format {offer.format}, and this harness of format "
+                f"{FORMAT}, so they time in different ways. Upgrade {older}."
+            )
+        return offer
 
     def _begin(self, task: Task) -> None:
         if not self._open:

@@ -27,6 +27,7 @@ class Offer:
     versions: dict[str, str]
     settings: Settings
     most_memory_gib: float
+    format: int = 1  # of its records. A server that does not say is from before format 2.
 
 
 @dataclass(frozen=True)

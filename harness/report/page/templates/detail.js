@@ -8,12 +8,10 @@ function pieceOf(kind, row) {
   return lines[kind][row.place] ? JSON.parse(lines[kind][row.place]) : null;
 }
 
-function timingTable(timings) {
-  const names = ["Mode", "Shape", "vs eager", "Solution", "Eager", "torch.compile", "Floor", "Wall time"];
-  const used = (_, column) => timings.some((timing) => timing[column]);
-  const line = (tag, cells) => element("tr", "", ...cells.filter(used).map((cell) => element(tag, "", cell)));
-  const body = element("tbody", "", ...timings.map((timing) => line("td", timing)));
-  return element("div", "scroll", element("table", "", element("thead", "", line("th", names)), body));
+function timingTable([titles, ...rows]) {
+  const line = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+  const body = element("tbody", "", ...rows.map((cells) => line("td", cells)));
+  return element("div", "scroll", element("table", "", element("thead", "", line("th", titles.map(capitalised))), body));
 }
 
 // `marked` counts from 1. With `firstNumber`, the lines are numbered from there.
@@ -36,6 +34,8 @@ function fillDetail(row, venue) {
   const section = (title, content) => (content ? [element("h3", "", title), content] : []);
   const scores = [
     row.score && `${ratio(row.score[0])} eager`,
+    row.time && duration(row.time[0]),
+    row.other && `${venue.otherTitle} ${ratio(row.other[0])}`,
     row.compile && `${ratio(row.compile[0])} torch.compile`,
     row.floor && `${ratio(row.floor[0])} the floor’s time`,
     row.kernel === "unused" && "No kernel of its own",
@@ -49,7 +49,7 @@ function fillDetail(row, venue) {
     ...remarks.filter(Boolean).map((remark) => element("p", "", remark)),
     ...section("First error in the log", detail?.error && listing(detail.error, "error")),
     ...(detail?.line ? failingLine(detail.line, Boolean(texts?.source)) : []),
-    ...section(`Median ${venue.cpu ? "CPU" : "GPU"} times`, detail?.timings && timingTable(detail.timings)),
+    ...section(venue.timeTitle, detail?.timings && timingTable(detail.timings)),
     ...section("About this result", facts.length && element("dl", "", ...facts)),
     ...section("Source", texts?.source && listing(texts.source, "source", detail.line?.[0], 1)),
     ...section("Log", texts?.log && listing(texts.log, "log", texts.errorLine)),

@@ -28,6 +28,8 @@ function shape(tag, attributes, text = "") {
 const whole = (value) => Math.round(value).toLocaleString("en");
 const digits = (value) => (value >= 99.95 ? whole(value) : value.toPrecision(3));
 const ratio = (value) => `${digits(value)}×`;
+const duration = (us) => (us >= 1e6 ? `${digits(us / 1e6)} s` : us >= 1e3 ? `${digits(us / 1e3)} ms` : `${digits(us)} µs`);
+const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 const percent = (share) => `${Math.round(100 * share)}%`;
 const pill = (verdict) => element("span", `pill ${verdict}`, verdict);
 

@@ -2,7 +2,7 @@
 
 const PAGE_ROWS = 100;
 const FAILURES = "failures";
-const ASCENDING = ["rank", "solution", "verdict", "floor"]; // the others have their best at the top when descending
+const ASCENDING = ["rank", "solution", "verdict", "time", "floor"]; // the others have their best at the top when descending
 const NO_FAILURE = ["correct", "fragile", "needs_gpu"];
 
 const modelOf = (row) => row.model ?? row.solution;
@@ -21,12 +21,10 @@ function searchFor(query) {
     return words.every((word, index) =>
       data.verdicts.includes(word) && !isPhrase
         ? row.verdict === word
-        : row.names.includes(word) || starts[index].test(prose) || (word.length > 3 && row.reason?.includes(capitalised(word))),
+        : row.names.includes(word) || starts[index].test(prose) || (word.length > 3 && row.reason?.includes(capitalised(word))), // ValueError
     );
   };
 }
-
-const capitalised = (word) => word[0].toUpperCase() + word.slice(1); // "error" finds ValueError
 
 function selected(venue) {
   const isFound = view.q.trim() ? searchFor(view.q) : () => true;
@@ -54,7 +52,8 @@ const isDescending = () => ASCENDING.includes(view.sort) === Boolean(view.revers
 
 function groupRow(board) {
   const marks = flags(board).map((flag) => element("span", "pill flag", flag));
-  const cell = element("th", "", board.problem, ...marks, ...board.audit.map((text) => element("small", "", text)));
+  const remarks = [...board.audit, board.onOneEagerTime && data.oneEagerTime].filter(Boolean);
+  const cell = element("th", "", board.problem, ...marks, ...remarks.map((text) => element("small", "", text)));
   cell.colSpan = [...$("#board thead tr").cells].filter((heading) => heading.offsetParent).length;
   return element("tr", "group", cell);
 }
@@ -76,7 +75,7 @@ function floorCell(row) {
 
 // The bars share a logarithmic scale, so that one row at 100x does not flatten the others.
 function scaleOf(rows) {
-  const values = rows.flatMap((row) => (row.score ? [row.score[0], compileSpeedup(row) || 1] : []));
+  const values = rows.flatMap((row) => (row.score ? [row.score[0], row.compileMark ?? 1] : []));
   const least = Math.max(-4, Math.floor(Math.log2(Math.min(1, ...values) / 1.4)));
   const most = Math.log2(1.1 * Math.max(2, ...values));
   const at = (value) => Math.min(100, Math.max(0, (100 * (Math.log2(value) - least)) / (most - least)));
@@ -85,8 +84,6 @@ function scaleOf(rows) {
   for (let power = step * Math.ceil(least / step); power <= most; power += step) ticks.push(2 ** power);
   return { at, ticks };
 }
-
-const compileSpeedup = (row) => (row.marksCompile ? row.score[0] / row.compile[0] : 0);
 
 function positioned(node, scale, from, to) {
   node.style.left = `${scale.at(from)}%`;
@@ -99,7 +96,7 @@ function bar(row, scale) {
   const mark = (className, from, to) => positioned(element("i", className), scale, from, to);
   const [value, low, high] = row.score;
   const marks = [mark(`fill ${row.verdict}`, 0, value), mark("span", low, high), mark("eager", 1)];
-  return element("div", "bar", ...marks, row.marksCompile && mark("compile", compileSpeedup(row)));
+  return element("div", "bar", ...marks, row.compileMark && mark("compile", row.compileMark));
 }
 
 function entryRow(row, scale) {
@@ -110,6 +107,7 @@ function entryRow(row, scale) {
     view.sort !== "rank" && element("small", "", [row.board.problem, ...flags(row.board)].join(" · ")),
     row.reason && element("small", "reason", row.reason),
     row.kernel === "unused" && element("small", "caution", "No kernel of its own"),
+    row.byWall && element("small", "caution", "By the wall clock"),
     row.cautions && element("small", "caution", `Caution: ${row.cautions.join(", ")}`),
   );
   const node = element(
@@ -120,6 +118,8 @@ function entryRow(row, scale) {
     element("td", "verdict", pill(row.verdict)),
     numberCell("score", row.score),
     element("td", "plot wide", bar(row, scale)),
+    element("td", "number time", row.time && duration(row.time[0])),
+    numberCell("other", row.other),
     numberCell("train", row.train),
     numberCell("eval", row.eval),
     numberCell("vs-compile", row.compile),
@@ -153,7 +153,10 @@ function drawFilters(venue) {
 
 function drawSolutions(venue) {
   drawFilters(venue);
-  for (const figure of ["compile", "floor"]) $("#board").classList.toggle(`no-${figure}`, !venue.rows.some((row) => row[figure]));
+  for (const figure of ["other", "compile", "floor"]) $("#board").classList.toggle(`no-${figure}`, !venue.rows.some((row) => row[figure]));
+  $("#board [data-sort=time]").textContent = capitalised(venue.shortTimeTitle);
+  $("#board [data-sort=other]").textContent = capitalised(venue.otherTitle);
+  $("#clock").textContent = venue.timeTitle;
   markOrder($("#board"), view.sort, isDescending());
   const all = selected(venue);
   const page = Math.max(1, Math.min(parseInt(view.page, 10) || 1, Math.ceil(all.length / PAGE_ROWS)));
