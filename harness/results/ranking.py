@@ -134,21 +134,15 @@ class _Timed(Generic[R]):
 
 
 def _ranked(records: Iterable[R]) -> tuple[Entry[R], ...]:
-    """By time, since each run times eager anew. Overlap is not transitive, so a row ties with the best of a group.
+    """By time, since each run times eager anew.
 
     Where the rows' own speedups would contradict that order, all are put on one eager time.
     """
     ordered = sorted(records, key=lambda record: (_VERDICT_ORDER[record.verdict], natural(record.solution)))
     timed = sorted(_on_one_eager_time(ordered), key=lambda row: -row.speed.value)
     is_contradicted = any(first.own.value < second.own.value for first, second in pairwise(timed))
-    groups: list[list[_Timed[R]]] = []
-    for row in sorted(timed, key=lambda row: _VERDICT_ORDER[row.record.verdict]):
-        if groups and groups[-1][0].record.verdict == row.record.verdict and not groups[-1][0].is_ahead_of(row):
-            groups[-1].append(row)
-        else:
-            groups.append([row])
     entries: list[Entry[R]] = []
-    for group in groups:
+    for group in _ties(sorted(timed, key=lambda row: _VERDICT_ORDER[row.record.verdict])):
         rank, tied = len(entries) + 1, len(group) > 1
         entries += [
             Entry(row.record, row.scaled, rank, tied, row.scale)
@@ -158,6 +152,21 @@ def _ranked(records: Iterable[R]) -> tuple[Entry[R], ...]:
         ]
     ranked = {id(row.record) for row in timed}
     return (*entries, *(Entry(record, None, None, False) for record in ordered if id(record) not in ranked))
+
+
+def _ties(rows: Sequence[_Timed[R]]) -> list[list[_Timed[R]]]:
+    """Overlap is not transitive, so a row joins the group above it only if none of that group is ahead of it."""
+    groups: list[list[_Timed[R]]] = []
+    surest: dict[str, _Timed[R]] = {}  # of the last group, by their shapes: those with the highest lower bound
+    for row in rows:
+        if not groups or any(
+            one.record.verdict != row.record.verdict or one.is_ahead_of(row) for one in surest.values()
+        ):
+            groups.append([])
+            surest = {}
+        groups[-1].append(row)
+        surest[row.shapes] = max(surest.get(row.shapes, row), row, key=lambda one: one.speed.low)
+    return groups
 
 
 def _on_one_eager_time(records: Sequence[R]) -> list[_Timed[R]]:

@@ -32,10 +32,11 @@ def test_overlapping_intervals_tie_but_not_across_verdicts():
 
 
 @given(st.lists(st.tuples(st.floats(0.5, 2), st.floats(0, 0.2)), min_size=1, max_size=12))
-def test_a_tie_is_never_with_a_leader_that_is_clearly_faster(results):
+def test_a_row_ties_with_the_group_above_unless_one_of_that_is_clearly_faster(results):
     (board,) = boards([record(f"s{i}", value, margin=margin) for i, (value, margin) in enumerate(results)])
     for previous, entry in pairwise(board.entries):
-        lead_us = time_of(entry.record).low_us - time_of(board.entries[previous.rank - 1].record).high_us
+        group = board.entries[previous.rank - 1 : board.entries.index(entry)]
+        lead_us = time_of(entry.record).low_us - min(time_of(above.record).high_us for above in group)
         assert abs(lead_us) < 1e-9 or (lead_us > 0) == (entry.rank > previous.rank)
 
 
