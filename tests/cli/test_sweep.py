@@ -68,7 +68,7 @@ def test_stored_results_of_another_card_are_drawn_without_older_texts(capsys):
         Store(FOLDER).add(record("one_block", settings=settings, source=source))
     assert main(["sweep", FILE, "--stored", "--json"]) == 0
     assert [cell["sizes"] for cell in json.loads(capsys.readouterr().out)["sweeps"][0]["cells"]] == [[2, 20], [2, 40]]
-    assert "GPU time of one call on Card A" in (FOLDER / "sweep.svg").read_text()
+    assert "Time for each call of a loop on Card A" in (FOLDER / "sweep.svg").read_text()
 
 
 @pytest.mark.parametrize(
