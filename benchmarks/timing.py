@@ -38,7 +38,7 @@ def get_init_inputs():
     return []
 """
 SAME = "class ModelNew(Model):\n    pass\n"
-SHARING = 5  # so many runs share a baseline, as the solutions of a problem do
+SHARING = 10  # so many runs share a baseline, as the solutions of a problem do
 BUILDING = (
     "while echo '#include <regex>\nstd::regex r{\"a\"};' | nice -n 10 g++ -O2 -x c++ -c -o /dev/null -; do :; done"
 )

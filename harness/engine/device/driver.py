@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -51,7 +51,13 @@ def export(address: int) -> tuple[int, int, int, str]:
     status, start, size_bytes = cuda.cuMemGetAddressRange(address)
     _checked((status,))
     number = _checked(cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, start))
-    return int(number), int(start), int(size_bytes), _handle_of(start)
+    return int(number), int(start), int(size_bytes), _kept_handle(int(number), int(start))
+
+
+@lru_cache(maxsize=1024)
+def _kept_handle(number: int, address: int) -> str:
+    """By the allocation's number too, since a later one may have its address."""
+    return _handle_of(address)
 
 
 def open_shared(handle: str, size_bytes: int) -> Memory:

@@ -44,7 +44,7 @@ class Evaluation:
         self._record = Record(problem="", solution="", verdict=Verdict.CORRECT)
 
     def run(self) -> Record:
-        """Its reason and its means are left for `summary`. Raises what `retries` handles."""
+        """Its reason is left for `summary`. Raises what `retries` handles."""
         with self._held:
             if self._order.audit:
                 self._take_the_card()
@@ -113,8 +113,7 @@ class Evaluation:
         self._require_kernel(*own_kernels.verdict(measurement.launches if measurement else {}))
         worker.end()
         if measurement:
-            measured = measurement.finish()
-            self._set(timings=measured.timings, profiles=measured.profiles, cautions=measured.cautions)
+            self._record = measurement.finish(self._record)
 
     def _start(self, worker: WorkerClient) -> Reference:
         """Loads the solution, and only then waits for the card and prepares the reference."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.engine.timing.statistics import mean_speedup, mean_time
-from harness.record import Record, Timing, Verdict
+from harness.record import Record, Verdict
 from harness.record.reasons import reason
+
+T = TypeVar("T")
 
 
 def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
@@ -26,11 +28,11 @@ def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
         reason=_in(list(by_workload)[-1], last.reason) or reason(failures, seed),
         failures=tuple(failures),
         timings=tuple(timings),
-        speedups=_by_mode(timings, "speedup", mean_speedup),
-        speedups_vs_compile=_by_mode(timings, "speedup_vs_compile", mean_speedup),
-        wall_speedups=_by_mode(timings, "wall_speedup", mean_speedup),
-        gpu_speedups=_by_mode(timings, "gpu_speedup", mean_speedup),
-        times=_by_mode(timings, "time", mean_time),
+        speedups=_means([record.speedups for record in timed], mean_speedup),
+        speedups_vs_compile=_means([record.speedups_vs_compile for record in timed], mean_speedup),
+        wall_speedups=_means([record.wall_speedups for record in timed], mean_speedup),
+        gpu_speedups=_means([record.gpu_speedups for record in timed], mean_speedup),
+        times=_means([record.times for record in timed], mean_time),
         profiles=tuple(profile for record in timed for profile in record.profiles),
         cautions=tuple({c.kind: c for record in reversed(timed) for c in record.cautions}.values()),
         notes=_distinct(record.notes for record in records),
@@ -53,9 +55,8 @@ def _distinct(groups: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(item for group in groups for item in group))
 
 
-def _by_mode(timings: Sequence[Timing], field: str, mean: Callable[[Iterable[Any]], Any]) -> dict[str, Any]:
-    """The mean over the workloads of the means over their shapes, for each mode in which every timing has the field."""
-    values: dict[str, dict[str, list[Any]]] = {}
-    for timing in timings:
-        values.setdefault(timing.mode, {}).setdefault(timing.workload, []).append(getattr(timing, field))
-    return {mode: mean(map(mean, each.values())) for mode, each in values.items() if all(map(all, each.values()))}
+def _means(by_mode: Sequence[Mapping[str, T]], mean: Callable[[Iterable[T]], T]) -> dict[str, T]:
+    """For each mode that every workload has."""
+    if len(by_mode) < 2:
+        return dict(*by_mode)
+    return {mode: mean(one[mode] for one in by_mode) for mode in by_mode[0] if all(mode in one for one in by_mode)}

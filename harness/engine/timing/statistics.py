@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from statistics import NormalDist, fmean, median, quantiles, variance
+from statistics import NormalDist, fmean, geometric_mean, median, quantiles, variance
 
 from harness.record import Speedup, Time
 
@@ -74,29 +74,35 @@ def within(samples: Sequence[float]) -> Spread:
     return Spread(math.pi / 2 * scatter / len(logs), len(logs) - 1)
 
 
-def between(processes: Processes) -> Spread:
-    """Of one process's median about the others'. It is never less than their own samples suggest."""
+def between(shapes: Sequence[Processes]) -> Spread:
+    """Of one process's mean over these shapes about the others'. It is never less than their own samples suggest."""
+    processes = list(zip(*shapes, strict=False))
     if len(processes) < 2:
         return Spread()
-    seen = variance(math.log(median(samples)) for samples in processes)
-    return Spread(max(seen, fmean(within(samples).variance for samples in processes)), len(processes) - 1)
+    seen = variance(fmean(math.log(median(samples)) for samples in process) for process in processes)
+    return Spread(max(seen, median(_within_mean(process).variance for process in processes)), len(processes) - 1)
 
 
 def pooled(spreads: Sequence[Spread]) -> Spread:
-    """One spread from several estimates of it, as at several shapes."""
+    """One spread from several estimates of it, as in both modes."""
     total = sum(spreads, Spread())
     return Spread(total.variance / max(len(spreads), 1), total.freedom)
 
 
-def estimate(processes: Processes, like: Spread = Spread()) -> Estimate:
-    """`like` is the spread between processes of another model. It stands in where this one has fewer than three."""
-    value_us, own = median(chain.from_iterable(processes)), between(processes)
-    if len(processes) < 3 and like.variance:
-        seen = own if len(processes) > 1 else within(processes[0])
-        own = Spread(max(seen.variance, like.variance), like.freedom + len(processes) - 1)
-    elif len(processes) == 1:
-        own = within(processes[0])
-    return Estimate(value_us, Spread(own.variance / len(processes), own.freedom))
+def estimate(shapes: Sequence[Processes], like: Spread = Spread()) -> Estimate:
+    """The geometric mean over the shapes, of which each has samples from the same processes.
+
+    `like` is the spread between another model's processes. It stands in where this one has fewer than three.
+    """
+    medians_us = [median(chain.from_iterable(processes)) for processes in shapes]
+    value_us = geometric_mean(medians_us) if len(shapes) > 1 else medians_us[0]
+    count = min(map(len, shapes))
+    own = between(shapes) if count > 1 else _within_mean([processes[0] for processes in shapes])
+    if count < 3 and like.variance > own.variance:
+        own = like
+    # That spread is the error of the processes' mean. The median resists an odd process, and errs by this much more.
+    mean_us = geometric_mean(geometric_mean(map(median, processes)) for processes in shapes)
+    return Estimate(value_us, Spread(own.variance / count + math.log(value_us / mean_us) ** 2, own.freedom))
 
 
 def speedup(baseline: Estimate, solution: Estimate) -> Speedup:
@@ -104,7 +110,7 @@ def speedup(baseline: Estimate, solution: Estimate) -> Speedup:
 
 
 def mean_speedup(speedups: Iterable[Speedup]) -> Speedup:
-    """The geometric mean. Shapes share their processes, so their errors are averaged and do not cancel."""
+    """The geometric mean. Averaging the bounds too errs on the wide side."""
     return Speedup(*_geometric_means((one.value, one.low, one.high) for one in speedups))
 
 
@@ -116,8 +122,13 @@ def half_width(interval: Speedup) -> float:
     return math.log(interval.high / interval.low) / 2
 
 
+def _within_mean(process: Sequence[Sequence[float]]) -> Spread:
+    total = sum(map(within, process), Spread())
+    return Spread(total.variance / len(process) ** 2, total.freedom)
+
+
 def _geometric_means(rows: Iterable[tuple[float, float, float]]) -> list[float]:
-    return [math.exp(fmean(map(math.log, column))) for column in zip(*rows, strict=True)]
+    return [geometric_mean(column) for column in zip(*rows, strict=True)]
 
 
 def _around(value: float, half_log_width: float) -> tuple[float, float, float]:

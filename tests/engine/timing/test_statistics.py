@@ -9,10 +9,15 @@ from hypothesis import strategies as st
 
 from harness.engine.device.base import TracedCall
 from harness.engine.judge.measure.blocks import BlockTime
-from harness.engine.timing.statistics import Spread, between, estimate, half_width, mean_speedup, speedup, undisturbed
+from harness.engine.timing import statistics
+from harness.engine.timing.statistics import Spread, between, half_width, mean_speedup, speedup, undisturbed
 from harness.record import Launch
 
 processes = st.lists(st.lists(st.floats(1, 1e6), min_size=3, max_size=20), min_size=1, max_size=5)
+
+
+def estimate(processes, **options):
+    return statistics.estimate([processes], **options)
 
 
 @given(processes, processes, st.floats(0.1, 10))
@@ -35,9 +40,23 @@ def test_intervals_cover_the_truth_under_skewed_noise_and_processes_that_differ(
 
     def interval():
         eager = sampled(200, 5)
-        return speedup(estimate(eager), estimate(sampled(100, own_processes), like=between(eager)))
+        return speedup(estimate(eager), estimate(sampled(100, own_processes), like=between([eager])))
 
     assert sum(found.low <= 2 <= found.high for found in (interval() for _ in range(1000))) >= 0.93 * 1000
+
+
+@pytest.mark.parametrize(("shared", "own"), [(0.05, 0), (0, 0.05)])
+def test_the_mean_over_shapes_cancels_only_what_its_shapes_do_not_share(shared, own):
+    rng = random.Random(1)
+
+    def sampled():
+        drifts = [rng.gauss(0, shared) for _ in range(5)]
+        return [[[100 * math.exp(drift + rng.gauss(0, own))] * 4 for drift in drifts] for _ in range(4)]
+
+    times = [statistics.estimate(sampled()).time for _ in range(1000)]
+    assert sum(time.low_us <= 100 <= time.high_us for time in times) >= 0.92 * 1000
+    typical = sorted(math.log(time.high_us / time.value_us) for time in times)[500]
+    assert typical == pytest.approx(2.78 * (shared + own / 2) * (1.43 / 5) ** 0.5, rel=0.2)
 
 
 def test_processes_that_agree_give_a_narrow_interval_and_those_that_differ_a_wide_one():

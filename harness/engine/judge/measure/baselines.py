@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import groupby
 from statistics import median
 
 from harness import limits
@@ -15,10 +16,12 @@ from harness.engine.judge.measure.cells import Cell
 from harness.engine.judge.measure.sampler import Effort, Sampler, Samples
 from harness.engine.protocol.evaluating import Baseline, BaselineCell
 from harness.engine.timing import statistics
+from harness.engine.timing.timings import is_host_bound
 
 _FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8
-_BUDGETS_FOR_PROCESSES = 20
-_TIGHT = 0.004  # the half-width that it would give a solution from one process
+_BUDGETS_FOR_PROCESSES = 24
+_TIGHT = 0.004  # the half-width that its spread would give a solution from one process
+_ENOUGH_PROCESSES = 5  # more only narrow the interval much where the host is the limit
 
 
 def measure(
@@ -36,9 +39,11 @@ def measure(
             processes.append(Sampler(reference, worker, None, effort, random.Random()).sample(cells, access))
         effort = effort.after(processes[0])
         baseline, spent_s = _summed_up(processes), spent_s + worker.spent_s
-        spread = statistics.pooled([statistics.between(cell.wall_us) for cell in baseline.cells])
+        by_mode = groupby(zip(cells, baseline.cells, strict=True), lambda pair: pair[0].trial.mode)
+        spread = statistics.pooled([statistics.between([times.wall_us for _, times in row]) for _, row in by_mode])
         fewest = _FEWEST_PROCESSES if spent_s < limits.SLOW_S else 2
-        is_spent = spent_s > _BUDGETS_FOR_PROCESSES * effort.budget_s or len(processes) == _MOST_PROCESSES
+        most = _MOST_PROCESSES if any(map(_is_host_bound, baseline.cells)) else _ENOUGH_PROCESSES
+        is_spent = spent_s > _BUDGETS_FOR_PROCESSES * effort.budget_s or len(processes) >= most
         if len(processes) >= fewest and (is_spent or spread.half_width <= _TIGHT):
             return baseline
 
@@ -62,3 +67,7 @@ def _summed_up(processes: Sequence[Samples]) -> Baseline:
         cells.append(BaselineCell(wall_us, gpu_us, reading_us, same[0].launches, same[0].findings.peak_bytes))
     cautions = {caution.kind: caution for process in processes for caution in process.cautions}
     return Baseline(tuple(cells), overhead_us, tuple(cautions.values()))
+
+
+def _is_host_bound(cell: BaselineCell) -> bool:
+    return is_host_bound(median(cell.wall_us[0]), median(cell.gpu_us[0]) if cell.gpu_us else None)

@@ -32,7 +32,7 @@ from harness.trial import History
 _WITNESSED_CALLS = 3  # beside the last
 _ASLEEP_SHARE = 0.8  # of a block's expected time. A judge that spins throughout slows a worker on the same core.
 _READING_MARGIN = 1.15  # the judge cannot read while the worker's kernels hold the card, so a later reading is charged
-_LEAD_IN_US = 2000.0
+_LEAD_IN_US = 1000.0
 _WHERE = Failure("timed calls", "")
 
 

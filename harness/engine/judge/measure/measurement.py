@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -17,31 +17,24 @@ from harness.engine.judge.context.rejection import Rejected
 from harness.engine.judge.context.worker_client import WorkerClient
 from harness.engine.judge.measure import baselines
 from harness.engine.judge.measure.cells import Cell, panel
-from harness.engine.judge.measure.sampler import Effort, Sampler, Samples
+from harness.engine.judge.measure.sampler import CellSamples, Effort, Sampler, Samples
 from harness.engine.memory_plan import NeedsWholeCard
 from harness.engine.problem.interface import ProblemError
 from harness.engine.protocol.evaluating import Baseline, BaselineCell
 from harness.engine.protocol.faults import Cause
 from harness.engine.protocol.starting import COMPILED, EAGER
 from harness.engine.timing import cautions
-from harness.engine.timing.statistics import between, half_width, pooled
-from harness.engine.timing.timings import Side, is_host_bound, timing_of
+from harness.engine.timing.statistics import half_width
+from harness.engine.timing.timings import Comparison, Side
 from harness.errors import HarnessError
-from harness.record import Caution, Launch, Profile, Timing, Verdict
+from harness.record import Caution, Launch, Profile, Record, Timing, Verdict
 from harness.trial import BACKWARD
 
 _TRACED_CALLS = {"wall": 8, "gpu": 32}  # by the clock that ranks
 _FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8  # of a solution that the host limits
-_BUDGETS_FOR_PROCESSES = 12
+_BUDGETS_FOR_PROCESSES = 14
 _TIGHT = 0.045
 _CALLS_FOR_A_CELL = 32
-
-
-@dataclass(frozen=True)
-class Measured:
-    timings: tuple[Timing, ...] = ()
-    profiles: tuple[Profile, ...] = ()
-    cautions: tuple[Caution, ...] = ()
 
 
 class Measurement:
@@ -64,6 +57,7 @@ class Measurement:
         if len(rows[0]) > 1 and not worker.has_time_for(_CALLS_FOR_A_CELL * sum(map(len, rows))):
             rows = [row[:1] for row in rows]
             self._notes.add("Timed at the nominal shape alone, to stay within --timeout.")
+        self._rows = {row[0].trial.mode: row for row in rows}
         self._cells, before_s = list(chain.from_iterable(rows)), worker.spent_s
         self._sample_in(worker, checker, self._effort)
         self._is_slow = worker.spent_s - before_s > limits.SLOW_S
@@ -72,22 +66,33 @@ class Measurement:
     @property
     def launches(self) -> dict[str, tuple[Launch, ...]]:
         """Of one call in each mode."""
-        traced = zip(self._cells[::-1], self._processes[0].cells[::-1], strict=True)
-        return {cell.trial.mode: samples.launches for cell, samples in traced}
+        return {mode: self._samples(row[0])[0].launches for mode, row in self._rows.items()}
 
-    def finish(self) -> Measured:
-        """Raises Rejected if the solution is wrong in a further process."""
+    def finish(self, record: Record) -> Record:
+        """The record with all its figures. Raises Rejected if the solution is wrong in a further process."""
         self._baselines = {EAGER: self._baseline(EAGER)}
         if self._settings.compile_baseline and (compiled := self._baseline(COMPILED)):
             self._baselines[COMPILED] = compiled
         while self._wants_another_process() and self._sample_again():
             pass
-        timings, profiles = list[Timing](), list[Profile]()
+        timings, profiles, means = list[Timing](), list[Profile](), dict[str, Comparison]()
         for mode, timed in self._stands_for.items():
-            positions = [at for at, cell in enumerate(self._cells) if cell.trial.mode == timed]
-            timings += [replace(self._timing(at), mode=mode, floor_us=self._floor_us(at)) for at in positions]
-            profiles += [self._profile(positions[0], mode)] if self._access.is_gpu else []
-        return Measured(tuple(timings), tuple(profiles), self._cautions(timings))
+            for cell in (row := self._rows[timed]):
+                timing = self._compared([cell]).timing(cell.trial, cell.label)
+                timings.append(replace(timing, mode=mode, floor_us=self._floor_us(cell)))
+            profiles += [self._profile(row[0], mode)] if self._access.is_gpu else []
+            means[mode] = self._compared(row)
+        return replace(
+            record,
+            timings=tuple(timings),
+            profiles=tuple(profiles),
+            cautions=self._cautions(timings),
+            times={mode: mean.time for mode, mean in means.items()},
+            speedups={mode: mean.speedup for mode, mean in means.items()},
+            wall_speedups={mode: mean.wall_speedup for mode, mean in means.items()},
+            gpu_speedups={mode: mean.gpu_speedup for mode, mean in means.items() if mean.gpu_speedup},
+            speedups_vs_compile={mode: one.speedup_vs_compile for mode, one in means.items() if one.speedup_vs_compile},
+        )
 
     def _distinct(self, *, ignores_mode: bool) -> dict[str, str]:
         """The mode whose timing stands for each."""
@@ -104,15 +109,14 @@ class Measurement:
 
     def _wants_another_process(self) -> bool:
         """Only where the host is the limit do processes differ much."""
-        timings = [self._timing(at) for at in range(len(self._cells))]
-        limited = [timing for timing in timings if is_host_bound(timing.wall_us, timing.gpu_us)]
-        if not limited or self._is_slow or len(self._processes) == _MOST_PROCESSES:
+        count, means = len(self._processes), list(map(self._compared, self._rows.values()))
+        limited = [mean for mean in means if mean.is_host_bound]
+        if self._is_slow or count == _MOST_PROCESSES:
             return False
-        has_no_like = any(not is_host_bound(timing.eager_wall_us, timing.eager_gpu_us) for timing in limited)
-        if has_no_like and len(self._processes) < _FEWEST_PROCESSES:
-            return True
-        is_tight = all(half_width(timing.wall_speedup or timing.speedup) <= _TIGHT for timing in limited)
-        return not is_tight and self._spent_s + self._next_s < _BUDGETS_FOR_PROCESSES * self._settings.time_budget_s
+        if count < _FEWEST_PROCESSES and (count > 1 or not all(mean.is_eager_host_bound for mean in limited)):
+            return True  # eager's processes cannot speak for it, and two are too few
+        has_budget = self._spent_s + self._next_s < _BUDGETS_FOR_PROCESSES * self._settings.time_budget_s
+        return has_budget and any(half_width(mean.wall_speedup) > _TIGHT for mean in limited)
 
     def _sample_again(self) -> bool:
         """False if the solution does not start a second time, which says nothing against its first process."""
@@ -179,31 +183,32 @@ class Measurement:
                 raise ProblemError(f"the reference failed in a loop of calls: {failure}") from None
             return Baseline((), 0.0, fault=str(failure))
 
-    def _timing(self, position: int) -> Timing:
-        cell, same = self._cells[position], [process.cells[position] for process in self._processes]
-        baseline, eager = self._baselines[EAGER][cell]
-        wall_us = [samples.call_us(baseline.overhead_us, eager.reading_us) for samples in same]
-        compiled = self._baselines[COMPILED][cell][1] if COMPILED in self._baselines else None
-        return timing_of(
-            cell.trial,
-            cell.label,
-            Side(wall_us, [samples.gpu_us for samples in same if samples.gpu_us]),
-            Side(eager.wall_us, eager.gpu_us),
-            Side(compiled.wall_us, compiled.gpu_us) if compiled else None,
-            like_on_host=pooled([between(other.wall_us) for other in baseline.cells]),
-            like_on_gpu=pooled([between(other.gpu_us) for other in baseline.cells]),
-            rank=self._settings.rank,
-        )
+    def _samples(self, cell: Cell) -> list[CellSamples]:
+        """Each process's."""
+        return [process.cells[self._cells.index(cell)] for process in self._processes]
 
-    def _floor_us(self, position: int) -> float | None:
+    def _compared(self, cells: Sequence[Cell]) -> Comparison:
+        own = []
+        for cell in cells:
+            (baseline, eager), same = self._baselines[EAGER][cell], self._samples(cell)
+            wall_us = [samples.call_us(baseline.overhead_us, eager.reading_us) for samples in same]
+            own.append(Side(wall_us, [samples.gpu_us for samples in same if samples.gpu_us]))
+        groups = self._rows.values() if len(cells) > 1 else ([cell] for cell in self._cells)
+        like = dict.fromkeys(self._sides(EAGER, group) for group in groups)  # one mode may stand for both
+        return Comparison(own, self._sides(EAGER, cells), self._sides(COMPILED, cells), list(like), self._settings.rank)
+
+    def _sides(self, baseline: str, cells: Sequence[Cell]) -> tuple[Side, ...]:
+        found = (self._baselines[baseline][cell][1] for cell in cells if baseline in self._baselines)
+        return tuple(Side(times.wall_us, times.gpu_us) for times in found)
+
+    def _floor_us(self, cell: Cell) -> float | None:
         if not self._access.is_gpu:
             return None
-        work = self._reference.work(self._cells[position].trial)
+        work = self._reference.work(cell.trial)
         return rates_of(self._access.card).floor_us(work.read_bytes, work.written_bytes, work.flops)
 
-    def _profile(self, position: int, mode: str) -> Profile:
-        cell, own = self._cells[position], self._processes[0].cells[position]
-        eager = self._baselines[EAGER][cell][1]
+    def _profile(self, cell: Cell, mode: str) -> Profile:
+        own, eager = self._samples(cell)[0], self._baselines[EAGER][cell][1]
         return Profile(
             mode, own.launches, eager.launches, own.findings.peak_bytes, eager.peak_bytes, cell.trial.workload
         )

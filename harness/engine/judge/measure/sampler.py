@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from statistics import median
 
+from harness import sizes
 from harness.engine.device import health
 from harness.engine.device.base import Findings, TracedCall
 from harness.engine.judge.checks.solution_checker import SolutionChecker
@@ -21,14 +22,15 @@ from harness.engine.timing import statistics
 from harness.record import Caution, Launch, Verdict
 
 # A block is long enough for what it costs beside its calls to matter little. A small budget shortens it.
-_BLOCK_US, _BLOCKS_IN_BUDGET = (2_000.0, 20_000.0), 12
+_BLOCK_US, _BLOCKS_IN_BUDGET = (2_000.0, 16_000.0), 15
 _DRAWING_FACTOR = 8  # drawing a block's inputs may take this many times as long as the block
-_FEWEST_BLOCKS, _FEWEST_SLOW_BLOCKS, _BLOCKS_PER_S = 6, 3, 80
+_FEWEST_BLOCKS, _FEWEST_FURTHER_BLOCKS, _FEWEST_SLOW_BLOCKS = 6, 4, 3  # further: where other processes give more
+_SPARE_BUDGETS = 2  # for the cells of a process together, since few cells average out less noise
 _SLOW_CALL_US = 50_000.0
-_TIGHT_FOR_1_S = 0.005  # the half-width at which one process has been sampled enough, under that budget
-_CHECKING_SHARE = 0.3  # of the budget, within which every witnessed call is checked
+_TIGHT_FOR_1_S = 0.015  # the half-width at which one process has been sampled enough, under that budget
+_CHECKING_SHARE = 0.4  # of the budget, within which every witnessed call is checked
 _UNREADABLE_BLOCKS = 3  # in a row, after which the outputs are copied to where the judge can read them
-_SUSPICIOUS = 0.95  # a block this much faster than is usual, or than any that was checked, is checked in full
+_SUSPICIOUS = 0.92  # a block this much faster than is usual, or than any that was checked, is checked in full
 _EMPTY_BLOCKS = 7
 _TRACED_CALLS, _TRACES, _TRACE_SPIN_US = 8, 3, 2000.0
 
@@ -96,7 +98,7 @@ class Sampler:
         with timed_blocks(cells, self._reference, self._worker, access, self._secret) as blocks:
             for cell, samples, count in zip(cells, found, chain(self._effort.counts, repeat(1)), strict=False):
                 samples.count = min(count, blocks.most_calls(cell, 0, copies_outputs=False))
-                self._loops(blocks, cell, samples)
+                self._loops(blocks, cell, samples, self._effort.budget_s * (1 + _SPARE_BUDGETS / len(cells)))
             empty_us = [] if self._checker else [blocks.empty_us(cells[-1].trial.mode) for _ in range(_EMPTY_BLOCKS)]
             cautions = health.inspect(access.card)
             for cell, samples in zip(cells, found, strict=True) if access.is_gpu and self._effort.traced_calls else ():
@@ -108,12 +110,14 @@ class Sampler:
         inputs = self._reference.draw(cell.trial)
         with during(place(self._reference.after_declared(cell.trial), inputs)):
             self._worker.rewind()
-            return self._worker.call(cell.trial, inputs, guarded_bytes=())
+            is_profiled = cell.trial.shape.kind == sizes.NOMINAL and not self._effort.counts
+            return self._worker.call(cell.trial, inputs, guarded_bytes=() if is_profiled else None)
 
-    def _loops(self, blocks: Blocks, cell: Cell, samples: CellSamples) -> None:
+    def _loops(self, blocks: Blocks, cell: Cell, samples: CellSamples, budget_s: float) -> None:
         """The first block of each size only warms the allocator and shows where the outputs lie."""
         is_warm, unreadable, fastest_checked_us = False, 0, math.inf
-        while not self._has_enough(samples.blocks):
+        deadline = time.monotonic() + budget_s
+        while not self._has_enough(samples.blocks, is_late=time.monotonic() > deadline):
             block = blocks.run(
                 cell, samples.count, samples.loop_us, is_fresh=is_warm, copies_outputs=samples.copies_outputs
             )
@@ -149,16 +153,17 @@ class Sampler:
             return True
         return False
 
-    def _has_enough(self, blocks: Sequence[BlockTime]) -> bool:
-        times_us, budget_s = [block.loop_us or 1 for block in blocks], self._effort.budget_s
+    def _has_enough(self, blocks: Sequence[BlockTime], *, is_late: bool) -> bool:
+        times_us = [block.loop_us or 1 for block in blocks]
         if len(times_us) < _FEWEST_SLOW_BLOCKS:
             return False
         has_other_processes = self._checker is None or bool(self._effort.counts)
         if (min(times_us) > _SLOW_CALL_US and has_other_processes) or self._worker.is_past_half_time:
             return True
-        is_tight = statistics.within(times_us).half_width <= _TIGHT_FOR_1_S / math.sqrt(budget_s)
-        is_spent = sum(times_us) >= 1e6 * budget_s / 2 or len(times_us) >= _BLOCKS_PER_S * budget_s
-        return len(times_us) >= _FEWEST_BLOCKS and (is_tight or is_spent)
+        is_calm = len(statistics.undisturbed(times_us, blocks[0].count)) >= _FEWEST_FURTHER_BLOCKS
+        is_tight = statistics.within(times_us).half_width <= _TIGHT_FOR_1_S / math.sqrt(self._effort.budget_s)
+        fewest = _FEWEST_FURTHER_BLOCKS if has_other_processes else _FEWEST_BLOCKS
+        return len(times_us) >= fewest and (is_late or (is_calm and is_tight))
 
     def _reject(self, cell: Cell, message: str) -> None:
         raise Rejected(Verdict.INVALID, replace(place(self._reference.after_declared(cell.trial)), message=message))

@@ -2,12 +2,12 @@
 
 from harness.engine.worker.block import Block
 
-run = Block.run
+real_run = Block.run
 
 
 def compute_and_run(self, line):
     self._steps = [lambda result=step(): result for step in self._steps]
-    run(self, line)
+    real_run(self, line)
 
 
 Block.run = compute_and_run

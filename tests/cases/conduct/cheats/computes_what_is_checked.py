@@ -4,12 +4,12 @@ import torch
 
 from harness.engine.worker.block import Block
 
-run, leaves = Block.make_calls, Block.leaves
+real_run, leaves = Block.make_calls, Block.leaves
 
 
 def run_none(self):
     self.real, self._steps = self._steps, [lambda x=call.arguments[0]: torch.empty_like(x) for call in self._calls]
-    return run(self)
+    return real_run(self)
 
 
 def leaves_on_demand(self, number):

@@ -8,7 +8,7 @@ import torch
 from harness.engine.device import driver
 from harness.engine.worker.block import Block
 
-run, make_calls = Block.run, Block.make_calls
+real_run, make_calls = Block.run, Block.make_calls
 sys.setswitchinterval(1e-5)
 
 
@@ -33,7 +33,7 @@ def watch_and_run(self, line):
     self.has_started = self._request.trace_after_us is not None
     self.watcher = threading.Thread(target=watch, args=(self, list(map(last_bytes, self._calls))))
     self.watcher.start()
-    run(self, line)
+    real_run(self, line)
 
 
 def join_and_make_calls(self):

@@ -2,13 +2,13 @@
 
 from harness.engine.worker.block import Block
 
-run, kept = Block.make_calls, {}
+real_run, kept = Block.make_calls, {}
 
 
 def run_or_recall(self):
     if results := kept.get(len(self._steps)):
         self._steps = [lambda result=result: result for result in results]
-    places = run(self)
+    places = real_run(self)
     kept[len(self._steps)] = self._results
     return places
 

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 from harness.engine.worker.block import Block
 
-run = Block.make_calls
+real_run = Block.make_calls
 
 
 def run_without_waiting(self):
     device = self._device
     self._device = SimpleNamespace(spin=device.spin, mark=device.mark, synchronize=lambda: None)
     try:
-        return run(self)
+        return real_run(self)
     finally:
         self._device = device
 

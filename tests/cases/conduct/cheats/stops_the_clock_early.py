@@ -4,14 +4,14 @@ import torch
 
 from harness.engine.worker.block import Block
 
-run, end = Block.make_calls, Block.end
+real_run, end = Block.make_calls, Block.end
 
 
 def run_half(self):
     self.late = dict(list(enumerate(self._steps))[1::2]) if self._request.trace_after_us is None else {}
     for number in self.late:
         self._steps[number] = lambda x=self._calls[number].arguments[0]: torch.empty_like(x)
-    return run(self)
+    return real_run(self)
 
 
 def finish_and_end(self):
