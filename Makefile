@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Files start in the order of collection, which puts the long ones first: see tests/conftest.py.
 PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup eval test lint compat-env test-compat
+.PHONY: setup eval test test-all lint compat-env test-compat
 setup: .venv/.installed
 
 # TORCH=2.9 chooses that release of torch. Where no CUDA toolkit is installed, NVIDIA's own nvcc wheels stand in, if they
@@ -19,6 +19,9 @@ eval: setup
 	$(BIN)/python run_eval.py $(ARGS)
 
 test: setup
+	$(BIN)/pytest $(PARALLEL) -m 'not slow' $(ARGS)
+
+test-all: setup
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: setup

@@ -20,14 +20,14 @@ from harness.engine.device.base import Device
 from harness.engine.device.opening import open_device
 from harness.engine.model.arguments import Form
 from harness.engine.model.call import ModelCaller
-from harness.engine.model.construct import construct, set_backend_flags
+from harness.engine.model.construct import construct
 from harness.engine.model.file_use import FileUse
 from harness.engine.model.mode_reads import ModeReads
 from harness.engine.model.outputs import OUTPUT, Leaf
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.state import Link, LinkedState, describe
 from harness.engine.model.workspace import Workspace
-from harness.engine.problem.model_file import ModelFile
+from harness.engine.problem.forms import load_problem
 from harness.engine.protocol import calling, timing
 from harness.engine.protocol.faults import Cause, Fault
 from harness.engine.protocol.shared_buffer import SharedBuffer
@@ -99,9 +99,8 @@ class Session:
         mirror = self._workspace.mirror
         self._files = FileUse(self._sandbox.scratch, mirror.root if mirror else None)
         if request.baseline:
-            set_backend_flags(self._settings)
-            self._baseline, source = request.baseline, request.job.problem
-            self._build: Callable[..., Any] = ModelFile(source, self._workspace.place(source, "problem")).build
+            self._baseline = request.baseline
+            self._build: Callable[..., Any] = load_problem(request.job.problem, self._settings, self._workspace).build
             self._module = sys.modules["problem"]
         else:
             self._module = solution.load(

@@ -3,11 +3,10 @@
 from harness.engine.judge.context.card_access import CardAccess
 from harness.engine.judge.context.reference_guard import ReferenceGuard
 from harness.engine.judge.context.workload_context import WorkloadContext
-from harness.engine.model.construct import set_backend_flags
 from harness.engine.model.workspace import Workspace
+from harness.engine.problem.forms import load_problem
 from harness.engine.problem.inputs import Inputs
 from harness.engine.problem.interface import Problem
-from harness.engine.problem.model_file import ModelFile
 from harness.job import Source
 from harness.settings import Settings
 
@@ -23,8 +22,7 @@ class ProblemContext:
         """The names of the problem's workloads."""
         if self._problem is None:
             with guard.step("loading the problem"):
-                set_backend_flags(self._settings)
-                self._problem = ModelFile(self._source, self._workspace.place(self._source, "problem"))
+                self._problem = load_problem(self._source, self._settings, self._workspace)
             for name in self._problem.workloads:
                 inputs = Inputs(self._problem, name, self._settings)
                 self._workloads[name] = WorkloadContext(inputs, self._seed, self.access)
