@@ -26,6 +26,7 @@ class Settings:
     stock_build: bool = False
     seed: int | None = None  # None draws a fresh one for each run
     sizes: tuple[int, ...] = ()  # time at these jittered sizes instead of the panel
+    workloads: tuple[str, ...] = ()  # only these of the problem's; by default all
     only_sizes: bool = False  # every trial is at `sizes`, and none at other sizes
     timeout_s: float = 180.0
     build_timeout_s: float = 900.0
@@ -57,6 +58,9 @@ class Settings:
             raise SettingError("sanitize", "cannot run in the strict sandbox. Use the sandbox auto, or leave it out.")
         if any(size < 1 for size in self.sizes):
             raise SettingError("sizes", f"is {self.sizes}. Give positive integers.")
+        if not (isinstance(self.workloads, tuple | list) and all(isinstance(n, str) and n for n in self.workloads)):
+            raise SettingError("workloads", f"is {self.workloads!r}. Give names, such as ('decode',).")
+        object.__setattr__(self, "workloads", tuple(sorted(set(self.workloads))))  # one choice is one key
 
     @property
     def modes(self) -> tuple[str, ...]:
@@ -83,6 +87,7 @@ class Settings:
             allow_tf32=self.allow_tf32,
             sizes=self.sizes,
             only_sizes=self.only_sizes,
+            workloads=self.workloads,
             rank=self.rank,
             check_only=self.check_only,
             triton_interpret=self.triton_interpret,

@@ -7,7 +7,7 @@ from harness.errors import UsageError
 from harness.job import Job, Source
 
 _FOR_THE_REFERENCE = (
-    *("--device", "--mode", "--precision", "--allow-tf32", "--seed", "--sizes", "--only-sizes"),
+    *("--device", "--mode", "--precision", "--allow-tf32", "--seed", "--sizes", "--only-sizes", "--workload"),
     *("--timeout", "--memory", "--sandbox"),
 )
 
@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
 
     from harness.report import as_json
     from harness.report.screen import Screen
-    from harness.schedule.jittered_sizes import require_sizes
+    from harness.schedule.selection import require_selection
     from harness.sources.discover import find_problems
     from harness.sources.reading import read_source
 
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
         problems += [read_source(path)] if is_whole else find_problems(path, levels=args.level, ids=args.id)
     options.warn_of_unmatched(args, problems)
     with options.evaluator_from(args, options.settings_from(args)) as evaluator:
-        require_sizes(evaluator, [Job(problem, Source("audit", "")) for problem in problems])
+        require_selection(evaluator, [Job(problem, Source("audit", "")) for problem in problems])
         records = sorted(evaluator.audit(problems), key=lambda record: record.problem)
     findings = [[record.reason] if record.reason else list(record.audit) for record in records]
     if args.json:

@@ -81,7 +81,7 @@ def _read(folder: Path) -> tuple[Record, ...]:
 
 def _of_files(args: argparse.Namespace) -> Change:
     from harness.cli.judging import judge_unpublished
-    from harness.schedule.jittered_sizes import require_sizes
+    from harness.schedule.selection import require_selection
 
     options.require_results_folder(args)
     before, after = job_at(args, args.before), job_at(args, args.after)
@@ -92,6 +92,6 @@ def _of_files(args: argparse.Namespace) -> Change:
     if key_of_job(before) == key_of_job(after):
         raise UsageError(f"Both are named {after.solution.name}, so they would share a row. Copy one to another name.")
     with options.evaluator_from(args, options.settings_from(args)) as evaluator:
-        require_sizes(evaluator, [before, after])
+        require_selection(evaluator, [before, after])
         old, new = judge_unpublished([before, after], evaluator, args.results, force=args.force)
     return change(old, new, args.margin / 100)

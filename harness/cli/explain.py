@@ -96,9 +96,9 @@ def _find_stored(
 
 def _judge(args: argparse.Namespace, job: Job, evaluator: "Evaluator") -> tuple[Record, Store]:
     from harness.cli.judging import judge_unpublished
-    from harness.schedule.jittered_sizes import require_sizes
+    from harness.schedule.selection import require_selection
 
-    require_sizes(evaluator, [job])
+    require_selection(evaluator, [job])
     return judge_unpublished([job], evaluator, args.results, force=True)[0], unpublished(args.results)
 
 
@@ -223,6 +223,7 @@ def _payload(record: Record) -> dict[str, Any]:
         ],
         "profiles": [
             {
+                "workload": profile.workload,
                 "mode": profile.mode,
                 "kernels": launches.kernels(profile.launches),
                 "eager_kernels": launches.kernels(profile.eager_launches),

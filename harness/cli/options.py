@@ -60,6 +60,11 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
         "time at these jittered sizes, in the order get_inputs asks",
         {"type": parsing.sizes, "metavar": "N,N", "action": parsing.Once},
     ),
+    "workloads": (
+        "--workload",
+        "only this one of the problem's workloads; give it once for each",
+        {"type": parsing.name, "metavar": "NAME", "action": parsing.Extend},
+    ),
     "only_sizes": ("--only-sizes", "make every trial at --sizes (or the nominal ones), and at no other shape", {}),
     "timeout_s": (
         "--timeout",
@@ -177,7 +182,9 @@ def settings_from(args: argparse.Namespace) -> Settings:
 def flags_for(settings: Settings) -> list[str]:
     words, defaults = [], Settings()
     for name, (flag, _, extra) in _FLAGS.items():
-        if (value := getattr(settings, name)) != getattr(defaults, name):
+        if name == "workloads":
+            words += [f"{flag}={workload}" for workload in settings.workloads]
+        elif (value := getattr(settings, name)) != getattr(defaults, name):
             shown = (
                 "compile" if flag == "--baseline" else ",".join(map(str, value)) if flag == "--sizes" else str(value)
             )

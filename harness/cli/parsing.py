@@ -125,6 +125,13 @@ def sizes(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split(",")))
 
 
+def name(text: str) -> tuple[str]:
+    """One name, for `Extend`. A name may hold commas."""
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty. Give one, or leave the option out")
+    return (text,)
+
+
 def address(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the address is empty. Give one, or leave the option out")

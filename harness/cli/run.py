@@ -28,13 +28,13 @@ def main(argv: list[str]) -> int:
     from harness.results.deleted import covered_by
     from harness.results.ranking import entries_of
     from harness.results.store import Store
-    from harness.schedule.jittered_sizes import require_sizes
+    from harness.schedule.selection import require_selection
 
     require_no_user_files(store := Store(args.results))
     covered = covered_by(jobs, args.targets, args.problems, args.solutions)
     notices = sys.stderr if args.ray and not args.watch else sys.stdout  # Ray prints a lost node amid the JSON
     with redirect_stdout(notices), options.evaluator_from(args, settings) as evaluator:
-        require_sizes(evaluator, jobs)
+        require_selection(evaluator, jobs)
         if args.watch:
             from harness.cli.watch import watch
 

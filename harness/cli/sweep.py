@@ -73,8 +73,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _judge_sweep(args: argparse.Namespace, jobs: Sequence[Job], settings: Settings) -> list[Record]:
     from harness.schedule import jittered_sizes
+    from harness.schedule.selection import require_selection
 
     with options.evaluator_from(args, settings) as evaluator:
+        require_selection(evaluator, jobs)
         problems = dict.fromkeys(job.problem for job in jobs)
         jittered = {
             problem: jittered_sizes.jittered_sizes(evaluator, problem, evaluator.settings) for problem in problems

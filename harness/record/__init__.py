@@ -5,9 +5,11 @@ from typing import Any
 
 from harness.plain import to_plain
 from harness.record import feedback as wording
+from harness.record.means import Means, over_shapes
 from harness.record.parts import (
     CONSTRUCT,
     LOAD,
+    UNKNOWN_WORKLOAD,
     Axis,
     Build,
     Caution,
@@ -31,6 +33,7 @@ __all__ = [
     "CONSTRUCT",
     "FORMAT",
     "LOAD",
+    "UNKNOWN_WORKLOAD",
     "Axis",
     "Build",
     "Caution",
@@ -114,6 +117,12 @@ class Record:
         for timing in self.timings:
             first.setdefault((timing.workload, timing.mode), timing)
         return list(first.values())
+
+    @property
+    def workloads(self) -> dict[str, Means]:
+        """The speedups and times of each workload that was timed. Empty unless the problem names WORKLOADS."""
+        names = dict.fromkeys(timing.workload for timing in self.timings if timing.workload)
+        return {name: over_shapes([timing for timing in self.timings if timing.workload == name]) for name in names}
 
     def to_dict(self) -> dict[str, Any]:
         """What is stored, as JSON data."""

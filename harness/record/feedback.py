@@ -9,7 +9,9 @@ from typing import Protocol
 from harness.errors import UsageError
 from harness.record import compiler_errors, launches, mismatch
 from harness.record.host_limit import Timed, host_limit
+from harness.record.means import Means, overall
 from harness.record.parts import CONSTRUCT, LOAD, Build, Failure, Profile, Speedup, Verdict
+from harness.record.reasons import circumstances
 from harness.settings import Settings
 
 _MOST_ERRORS, _MOST_FAILURES, _MOST_KERNELS, _MOST_OPERATORS = 5, 3, 5, 12
@@ -50,6 +52,8 @@ class Judged(Timed, Protocol):
     def wall_speedups(self) -> dict[str, Speedup]: ...
     @property
     def gpu_speedups(self) -> dict[str, Speedup]: ...
+    @property
+    def workloads(self) -> dict[str, Means]: ...
     @property
     def clock(self) -> str: ...
     @property
@@ -111,9 +115,7 @@ def _parts(record: Judged) -> Iterator[str]:
 
 
 def _failure(failure: Failure, record: Judged) -> Iterator[str]:
-    details = ", ".join(
-        filter(None, [failure.mode and f"{failure.mode} mode", failure.shape and f"inputs {failure.shape}"])
-    )
+    details = ", ".join(circumstances(failure))
     trial = {LOAD: "", CONSTRUCT: "constructing the model"}.get(failure.trial, failure.trial)
     place = f"{trial} ({details})" if trial and details else trial
     text = f"{place}{': ' if place else ''}{_cut(failure.message, _MESSAGE_CHARACTERS)}"
@@ -141,6 +143,8 @@ def _speed(record: Judged) -> Iterator[str]:
     elif record.format > 1:
         yield _speedups("For each call of a loop, with the host's work", record.wall_speedups)
     yield host_limit(record)
+    if each := {name: found for name, part in record.workloads.items() if (found := overall(part.speedups))}:
+        yield _speedups("By workload", each)
     yield _speedups("Speedup over torch.compile", record.speedups_vs_compile)
     if record.own_kernel == "unused":
         yield "No kernel of its own computes the output."
@@ -162,8 +166,9 @@ def _kernels(profile: Profile) -> str:
     total_us, eager_us = launches.busy_us(profile.launches), launches.busy_us(profile.eager_launches)
     if not total_us:
         return ""
+    where = ", ".join(filter(None, (profile.workload, profile.mode)))
     title = (
-        f"One call in {profile.mode} takes {total_us:.1f} us of GPU time in {len(profile.launches)} launches, "
+        f"One call in {where} takes {total_us:.1f} us of GPU time in {len(profile.launches)} launches, "
         f"and PyTorch's {eager_us:.1f} us in {len(profile.eager_launches)}. The slowest kernels:"
     )
     rows = (

@@ -6,6 +6,7 @@ from harness.plain import TextEnum
 from harness.trial import History
 
 LOAD, CONSTRUCT = "load", "construct"  # what `Failure.trial` holds before there is any trial
+UNKNOWN_WORKLOAD = "unknown workload"  # and where `Settings.workloads` names one that the problem lacks
 
 
 class Verdict(TextEnum):

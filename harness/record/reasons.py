@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness import limits
-from harness.record import LOAD, Failure
+from harness.record.parts import LOAD, Failure
 
 _MOST_NAMED = 4
 
@@ -21,9 +21,14 @@ def reason(failures: Sequence[Failure], seed: int) -> str:
     return text[: limits.REASON_CHARACTERS] + repeat
 
 
+def circumstances(failure: Failure) -> list[str]:
+    """Its workload, its mode and its inputs' shape, as far as it has them."""
+    parts = {"workload {}": failure.workload, "{} mode": failure.mode, "inputs {}": failure.shape}
+    return [form.format(part) for form, part in parts.items() if part]
+
+
 def _describe(failure: Failure) -> str:
     if failure.trial == LOAD:
         return failure.message
-    parts = {"workload {}": failure.workload, "{} mode": failure.mode, "inputs {}": failure.shape}
-    details = ", ".join(form.format(part) for form, part in parts.items() if part)
+    details = ", ".join(circumstances(failure))
     return f"{failure.trial}{f' ({details})' if details else ''}: {failure.message}"

@@ -38,6 +38,7 @@ def own_fields(record: Record) -> dict[str, Any]:
             "wall_speedups": figures.wall_speedups(record),
             "gpu_speedups": figures.gpu_speedups(record),
             "times": record.times if record.verdict.accepted else {},
+            "workloads": record.workloads if record.verdict.accepted else {},
             "times_floor": figures.times_floor(record),
             "timings": [figures.at_shape(timing) for timing in figures.timings(record)],
             "own_kernel_share": record.own_kernel_share,

@@ -79,6 +79,7 @@ def cells(record: Record, others: Sequence[Record]) -> str:
         wording.one_line(record.reason, _REASON_CHARACTERS),
         f"Caution: {kinds}." if kinds else "",
         "No kernel of its own." * figures.lacks_a_kernel(record),
+        wording.one_line(wording.by_workload(record), _REASON_CHARACTERS),
         wording.NO_GPU_TIME * figures.lacks_gpu_time(record),
         _UNDER_THE_FLOOR * figures.is_under_the_floor(record),
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from harness.plain import to_plain
 from harness.record import Record, Speedup, Verdict
-from harness.record.means import RANKED_MODES
+from harness.record.means import RANKED_MODES, overall
 from harness.report import figures
 from harness.report.wording import one_line, rank
 from harness.results.excerpt import Result
@@ -77,7 +77,8 @@ def _speedups(record: Record) -> dict[str, Cell]:
     ):
         for mode in modes:
             row |= _interval(f"{name}_{mode}", by_mode.get(mode))
-    return row
+    each = ((name, overall(part.speedups)) for name, part in record.workloads.items() if record.verdict.accepted)
+    return row | {"workload_speedups": " | ".join(f"{name} {cell_text(one.value)}" for name, one in each if one)}
 
 
 def _times(record: Record) -> dict[str, Cell]:
@@ -124,6 +125,7 @@ def _conditions(record: Record) -> dict[str, Cell]:
         "precision": record.settings.precision,
         "allow_tf32": str(record.settings.allow_tf32).lower(),
         "sizes": " ".join(map(str, record.settings.sizes)),
+        "workloads": " | ".join(record.settings.workloads),
         "rank": record.settings.rank,
     }
 

@@ -16,12 +16,13 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.job import Job
-from harness.record import Record, Verdict
+from harness.record import Record, Speedup, Verdict
+from harness.record.means import Means, overall, overall_time
 from harness.report import figures, wording
 from harness.report.screen import Screen, coloured, table
 from harness.results.excerpt import Result
 from harness.results.keys import key_of
-from harness.results.ranking import Board, Entry, boards, score, time_of
+from harness.results.ranking import Board, Entry, boards, score
 from harness.results.store import Store, whole
 
 _MOST_ROWS = 200
@@ -94,9 +95,12 @@ def _legend(sections: Sequence[_Section]) -> Iterator[str]:
 
 def _table(sections: Sequence[_Section], width: int) -> Table:
     rows: list[dict[str, Text]] = []
+    has_room = sum(len(entry.record.workloads) for _, entries in sections for entry in entries) <= _MOST_ROWS
     for board, entries in sections:
         rows.append({"solution": Text(wording.one_line(board.problem) + " (older version)" * board.outdated, "bold")})
-        rows += [_cells(entry, alone=len(board.entries) == 1) for entry in entries]
+        for entry in entries:
+            rows.append(_cells(entry, alone=len(board.entries) == 1))
+            rows += _workload_rows(entry.record) if has_room else []
     widths = {name: max(len(row.get(name, "")) for row in rows) for name in rows[-1]}
     widths["solution"] = min(widths["solution"], _NAME_COLUMNS)
     columns = []
@@ -108,22 +112,34 @@ def _table(sections: Sequence[_Section], width: int) -> Table:
 
 
 def _cells(entry: Entry[Record], *, alone: bool) -> dict[str, Text]:
-    record = entry.record
-    by_mode = figures.speedups(record)
-    numbers = {
-        "speedup": wording.with_margin(entry.score),
-        wording.short_time_title(record.device, record.settings): wording.duration(time_of(record)),
-        wording.other_title(record.settings): wording.ratio(figures.other_score(record)),
-        **{mode: wording.ratio(by_mode.get(mode) if len(by_mode) > 1 else None) for mode in figures.MODES},
-        "vs compile": wording.ratio(figures.score_vs_compile(record)),
-        "over floor": wording.ratio(figures.times_floor(record)),
-    }
-    rank = "" if alone else wording.rank(entry)
+    record, rank = entry.record, "" if alone else wording.rank(entry)
     return {
         "solution": Text.assemble((f"{rank:<2} ", "dim"), wording.one_line(record.solution)),
         "verdict": coloured(record.verdict),
-        **{name: Text(number) for name, number in numbers.items()},
+        **{name: Text(number) for name, number in _numbers(record, entry.score).items()},
     }
+
+
+def _workload_rows(record: Record) -> Iterator[dict[str, Text]]:
+    for name, part in record.workloads.items() if record.verdict.accepted else ():
+        cells = {"solution": f"     {wording.one_line(name)}", "verdict": ""} | _numbers(
+            record, overall(part.speedups), part
+        )
+        yield {title: Text(cell, "dim") for title, cell in cells.items()}
+
+
+def _numbers(record: Record, speedup: Speedup | None, workload: Means | None = None) -> dict[str, str]:
+    """Of the record, or of one of its workloads. Without a `speedup` they are all empty."""
+    part = workload or record
+    numbers = {
+        "speedup": wording.with_margin(speedup),
+        wording.short_time_title(record.device, record.settings): wording.duration(overall_time(part.times)),
+        wording.other_title(record.settings): wording.ratio(figures.other_score(record, workload)),
+        **{mode: wording.ratio(part.speedups.get(mode) if len(part.speedups) > 1 else None) for mode in figures.MODES},
+        "vs compile": wording.ratio(overall(part.speedups_vs_compile)),
+        "over floor": "" if workload else wording.ratio(figures.times_floor(record)),
+    }
+    return numbers if speedup else dict.fromkeys(numbers, "")
 
 
 def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from harness.record import FORMAT, Speedup, Time
+from harness.record import FORMAT, Record, Speedup, Time
+from harness.record.means import overall, overall_time
 from harness.results.excerpt import Result
 from harness.results.keys import Conditions, key_of
 from harness.results.ranking import Entry
@@ -90,6 +91,13 @@ def cell_name(workload: str, mode: str) -> str:
     return one_line(", ".join(filter(None, (workload, mode))))
 
 
+def by_workload(record: Record) -> str:
+    """Each workload's speedup and time, over its shapes and modes. Empty if the problem names none."""
+    parts = record.workloads.items() if record.verdict.accepted else ()
+    each = [f"{name} {ratio(overall(part.speedups))} in {duration(overall_time(part.times))}" for name, part in parts]
+    return one_line(f"By workload: {'; '.join(each)}.") if each else ""
+
+
 def other_title(settings: Settings) -> str:
     """Of the speedup that stands beside the ranked one."""
     return "wall speedup" if settings.rank == "gpu" else "GPU speedup"
@@ -142,6 +150,7 @@ def venue(conditions: Conditions) -> str:
         ("by GPU time" if device == "cuda" else "with --rank gpu") if settings.rank == "gpu" else "",
         "Triton interpreted" if settings.triton_interpret else "",
         f"sizes {' x '.join(map(str, settings.sizes))}" if settings.sizes else "",
+        f"workload {one_line(' and '.join(settings.workloads))} only" if settings.workloads else "",
         "checked at that shape alone" if settings.sizes and settings.only_sizes else "",
         *(
             text.format(value)

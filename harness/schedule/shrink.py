@@ -93,7 +93,8 @@ class _Search:
 
     def _settings_to_repeat(self, failure: Failure) -> Iterator[Settings]:
         """The settings that may repeat a failure, those with the fewest trials first."""
-        whole, modes = replace(self._settings, sizes=failure.sizes), {call.mode for call in failure.calls}
+        whole = replace(self._settings, sizes=failure.sizes, workloads=(failure.workload,) if failure.workload else ())
+        modes = {call.mode for call in failure.calls}
         quick = replace(whole, check_only=True, backward=BACKWARD in modes)
         if len({call.shape for call in failure.calls}) == 1 or failure is self._original:
             if len(modes) == 1 and BACKWARD not in modes:

@@ -17,7 +17,7 @@ from harness.engine.problem.interface import ProblemError
 from harness.engine.protocol.evaluating import Evaluate
 from harness.engine.reference import trials
 from harness.engine.reference.precisions import NoTruth
-from harness.record import LOAD, Failure, Record, Verdict
+from harness.record import LOAD, UNKNOWN_WORKLOAD, Failure, Record, Verdict
 
 _NO_ROOM = "the reference does not fit in memory; use a larger machine or smaller sizes"
 
@@ -32,7 +32,12 @@ def evaluate(context: ProblemContext, request: Evaluate, scheduler: SchedulerLin
         return _ended(Verdict.PROBLEM_ERROR, str(error))
     except OutOfMemory:
         return _ended(Verdict.HARNESS_ERROR, _NO_ROOM)
-    for name in [request.order.replay[-1].workload] if request.order.replay else names:
+    if unknown := [name for name in request.settings.workloads if name not in names]:
+        has = f"Choose among: {', '.join(names)}" if any(names) else "It names no WORKLOADS, so leave --workload out"
+        why = f"the problem has no workload {unknown[0]!r}. {has}."
+        return replace(_ended(Verdict.PROBLEM_ERROR, why), failures=(Failure(UNKNOWN_WORKLOAD, why),))
+    chosen = [name for name in names if name in (request.settings.workloads or names)]
+    for name in [request.order.replay[-1].workload] if request.order.replay else chosen:
         workload = context.workload(name)
         attempt = Attempt(
             request, context.access, workload, scheduler, guard, timing_seed, workload.plan, request.skipped

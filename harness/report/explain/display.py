@@ -8,6 +8,7 @@ from harness.record import Failure, Footprint, Launch, Profile, Record, Verdict,
 from harness.record.host_limit import host_limit
 from harness.record.launches import Kernel, busy_us, short_name
 from harness.record.launches import kernels as by_kernel
+from harness.record.reasons import circumstances
 from harness.report import figures, wording
 from harness.report.explain import error_map, speed
 from harness.report.explain.counters import LaunchCounters
@@ -62,8 +63,7 @@ def show_counters(screen: Screen, launches: Sequence[LaunchCounters]) -> None:
 
 
 def _failure(screen: Screen, failure: Failure, *, with_footprint: bool) -> None:
-    context = (failure.mode and f"{failure.mode} mode", failure.shape and f"inputs {failure.shape}", failure.tensor)
-    title = ", ".join(filter(None, (failure.trial, *context)))
+    title = ", ".join(filter(None, (failure.trial, *circumstances(failure), failure.tensor)))
     screen.heading(f"Failed{' under stress' * failure.stress}: {title}")
     screen.say(failure.message, indent=2)
     if with_footprint:
@@ -105,6 +105,8 @@ def _timings(screen: Screen, record: Record) -> None:
     screen.heading(wording.time_title(record.device, record.settings))
     inputs = titles.index("inputs")
     screen.draw(table(titles, rows, left=(inputs, *range(titles.index("speedup")))), indent=2)
+    if by_workload := wording.by_workload(record):
+        screen.say(by_workload, indent=2)
     if figures.lacks_gpu_time(record):
         screen.say(wording.NO_GPU_TIME, indent=2)
     if record.device != "cuda":
@@ -112,7 +114,7 @@ def _timings(screen: Screen, record: Record) -> None:
 
 
 def _profile(screen: Screen, profile: Profile) -> None:
-    screen.heading(f"One call in {profile.mode} mode")
+    screen.heading(f"One call in {wording.cell_name(profile.workload, profile.mode)} mode")
     columns = max(20, screen.console.width - 32)  # for a name, so that each kernel has one line
     rows = [
         *_kernel_rows("solution", profile.launches, profile.peak_bytes, columns),

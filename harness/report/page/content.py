@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.record import LOAD, Record, Speedup, Verdict
+from harness.record.reasons import circumstances
 from harness.report import figures, wording
 from harness.report.failure_place import failing_line, first_error
 from harness.report.timing_table import timing_table
@@ -33,6 +34,7 @@ def row(record: Record, others: Sequence[Record]) -> str:
         "kernel": record.own_kernel if record.verdict.accepted else "",
         "time": time and [_rounded(time.value_us)],
         "other": interval(figures.other_score(record)),
+        "workloads": wording.one_line(wording.by_workload(record), _ROW_REASON_CHARACTERS),
         "byWall": figures.lacks_gpu_time(record),
         "train": interval(speedups.get("train")),
         "eval": interval(speedups.get("eval")),
@@ -103,12 +105,8 @@ def _remarks(record: Record) -> Iterator[str]:
     """The reason names only the first few failed trials, and is cut at a limit. The others are listed here."""
     for failure in record.failures:
         if failure.message not in record.reason:
-            where = (
-                failure.trial,
-                failure.mode and f"{failure.mode} mode",
-                failure.shape and f"inputs {failure.shape}",
-            )
-            yield f"{', '.join(filter(None, where))}: " * (failure.trial != LOAD) + failure.message
+            yield f"{', '.join((failure.trial, *circumstances(failure)))}: " * (failure.trial != LOAD) + failure.message
+    yield from filter(None, [wording.by_workload(record)])
     yield from [wording.NO_GPU_TIME] * figures.lacks_gpu_time(record)
     yield from (f"Caution ({caution.kind}): {caution.advice}" for caution in record.cautions)
     yield from (f"Note: {note}" for note in record.notes)

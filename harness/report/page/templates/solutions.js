@@ -107,6 +107,7 @@ function entryRow(row, scale) {
     view.sort !== "rank" && element("small", "", [row.board.problem, ...flags(row.board)].join(" · ")),
     row.reason && element("small", "reason", row.reason),
     row.kernel === "unused" && element("small", "caution", "No kernel of its own"),
+    row.workloads && element("small", "workloads", row.workloads),
     row.byWall && element("small", "caution", "By the wall clock"),
     row.cautions && element("small", "caution", `Caution: ${row.cautions.join(", ")}`),
   );
