@@ -1,11 +1,12 @@
 """The stored result of one evaluation. Fields may be added, with defaults; none is renamed or removed."""
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.plain import to_plain
 from harness.record import feedback as wording
-from harness.record.means import Means, over_shapes
+from harness.record.means import Means, over_shapes, overall, overall_time
 from harness.record.parts import (
     CONSTRUCT,
     LOAD,
@@ -53,9 +54,10 @@ __all__ = [
 ]
 
 FORMAT = 2
+_MOST_LINES, _LINE_CHARACTERS = 8, 240  # of a record's repr
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Record:
     """The result of judging one solution of one problem."""
 
@@ -98,6 +100,25 @@ class Record:
     created: str = ""  # ISO 8601, UTC
     duration_s: float = 0.0
     format: int = FORMAT  # that it was written in. Format 1 was timed by another method; see `formats`.
+
+    def __repr__(self) -> str:
+        """A few lines. `to_dict` has everything."""
+        lines = [f"{self.problem}/{self.solution}: {self.verdict}{f' on {self.card}' * bool(self.card)}", self.reason]
+        if self.verdict.accepted:
+            lines += [self._figures(mode, speedup, self.times.get(mode)) for mode, speedup in self.speedups.items()]
+            lines += [
+                self._figures(name, overall(one.speedups), overall_time(one.times))
+                for name, one in self.workloads.items()
+            ]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 1 :] = [f"and {len(lines) - _MOST_LINES + 1} more workloads"]
+        lines.append(f"cautions: {', '.join(caution.kind for caution in self.cautions)}" * bool(self.cautions))
+        escaped = (repr(line)[1:-1] if not line.isprintable() else line for line in lines if line)
+        return "<Record " + "\n  ".join(textwrap.shorten(line, _LINE_CHARACTERS) for line in escaped) + ">"
+
+    def _figures(self, name: str, speedup: Speedup | None, time: Time | None) -> str:
+        took = f", {time.value_us:,.1f} us {'of GPU time' if self.clock == 'gpu' else 'a call'}" if time else ""
+        return f"{name}: {speedup.value:.2f}x eager ({speedup.low:.2f} to {speedup.high:.2f}){took}" if speedup else ""
 
     @property
     def row(self) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ from harness.system.cards import Card
 from harness.system.notices import say_once
 
 _JUDGE = Order()
+_PATH = re.compile(r"[^\n=#]{1,4096}\.(?:py|txt|md|json)")
+_FOR_A_FILE = "For a file, pass Path(name).read_text()."
 
 
 class _Backend(Protocol):
@@ -50,6 +53,11 @@ class Evaluator:
     """
 
     def __init__(self, settings: Settings | None = None, *, ray: str | None = None, server: str | None = None) -> None:
+        if not (settings is None or isinstance(settings, Settings)):
+            raise UsageError(
+                f"An Evaluator takes a harness.Settings or None, and not a {type(settings).__name__}. "
+                f"The problem and the solution go to its `evaluate`, as source text. {_FOR_A_FILE}"
+            )
         if ray is not None and server:
             raise UsageError("Give --ray or --server, not both. For a cluster behind a server, start `serve --ray`.")
         self._offer: Offer | None = None
@@ -216,5 +224,10 @@ def _close(backend: _Backend, owner: int) -> None:
 
 def _job(problem: str, solution: str, settings: Settings | None = None) -> Job:
     if not (isinstance(problem, str) and isinstance(solution, str)):
-        raise UsageError("A problem and a solution are source text. For a file, pass its path.read_text().")
-    return Job(source_from_text("problem", problem), source_from_text("solution", solution), settings)
+        raise UsageError(f"A problem and a solution are source text. {_FOR_A_FILE}")
+    if _PATH.fullmatch(problem):
+        raise UsageError(f"The problem {problem!r} is a path, and an Evaluator takes source text. {_FOR_A_FILE}")
+    own = source_from_text("solution", solution)
+    if _PATH.fullmatch(solution):  # a verdict, since a model may reply with anything
+        own = replace(own, fault=f"The solution is a path, and an Evaluator takes source text. {_FOR_A_FILE}")
+    return Job(source_from_text("problem", problem), own, settings)

@@ -2,11 +2,12 @@
 
 import concurrent.futures
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import HarnessError, Settings, UsageError, Verdict
+from harness import Evaluator, HarnessError, Settings, UsageError, Verdict
 from harness.engine.protocol.evaluating import Order
 from harness.job import Job, Source
 from harness.schedule import reuse
@@ -75,3 +76,15 @@ def test_the_least_recently_used_record_goes_first(monkeypatch):
     reused = reuse.Reused(lambda one: one.settle(record()))
     a, b, _, _ = (reused.submit(task(text)).result() for text in "abac")
     assert reused.submit(task("a")).result() == a and reused.submit(task("b")).result() != b
+
+
+def test_given_a_path_it_says_that_it_wants_text(evaluator):
+    for call in (
+        lambda: Evaluator("problems/p.py"),
+        lambda: evaluator.evaluate("problems/p.py", "solutions/p/mine.py"),
+        lambda: evaluator.evaluate(Path("problems/p.py"), Path("mine.py")),
+    ):
+        with pytest.raises(UsageError, match=r"source text.*read_text\(\)"):
+            call()
+    reply = evaluator.evaluate(problem("return x"), "solutions/p/mine.py")
+    assert reply.verdict == "compile_error" and "read_text()" in reply.reason
