@@ -14,14 +14,16 @@ _FOR_THE_REFERENCE = (
 
 def main(argv: list[str]) -> int:
     parser = options.parser(
-        "audit", "Checks that problems can tell right solutions from lazy ones. Exits with 1 if one cannot."
+        "audit",
+        "Checks that problems can tell right solutions from lazy ones. Exits with 1 if one cannot.",
+        "[PROBLEM ...]",
     )
     parser.add_argument(
         "targets", nargs="*", type=Path, metavar="PROBLEM", help="files, folders or names; default: all"
     )
-    options.add_back_ends(parser)
     options.add_folders(parser)
     options.add_settings(parser)
+    options.add_back_ends(parser)
     args = parser.parse_intermixed_args(argv)
     if not args.only_sizes:
         parsing.refuse(args, ["--sizes"], "in an audit unless --only-sizes comes with it")

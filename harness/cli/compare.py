@@ -22,16 +22,16 @@ _HOW_TO_RUN = (
 
 
 def main(argv: list[str]) -> int:
-    parser = options.parser("compare", _DESCRIPTION)
+    parser = options.parser("compare", _DESCRIPTION, "BEFORE AFTER")
     parser.add_argument("before", type=Path, metavar="BEFORE", help="a solution's file, or a results folder")
     parser.add_argument("after", type=Path, metavar="AFTER", help="another of the same kind")
     parser.add_argument(
         "--margin", type=float, default=1.0, metavar="PERCENT", help="the least difference that counts (default: 1)"
     )
     parser.add_argument("--force", action="store_true", help="judge both solutions again even if nothing changed")
-    options.add_back_ends(parser)
     options.add_folders(parser)
     options.add_settings(parser)
+    options.add_back_ends(parser)
     args = parser.parse_args(argv)
     if not 0 <= args.margin < math.inf:
         raise UsageError(f"--margin is {args.margin}. Give a percentage of 0 or more.")

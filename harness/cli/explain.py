@@ -50,16 +50,18 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = options.parser("explain", "Show why a solution failed, or why it is slow. Judges it first if it changed.")
+    parser = options.parser(
+        "explain", "Show why a solution failed, or why it is slow. Judges it first if it changed.", "FILE"
+    )
     add = parser.add_argument
     add("solution", type=Path, metavar="FILE", help="the solution's file")
     add("--shrink", action="store_true", help="find the smallest sizes and the simplest trial that still fail")
     add("--ncu", action="store_true", help="add hardware counters from Nsight Compute")
     add("--trace", type=Path, metavar="FILE", help="where to write the trace (default: by the record)")
     add("--force", action="store_true", help="judge it again even if nothing changed")
-    options.add_back_ends(parser)
     options.add_folders(parser)
     options.add_settings(parser)
+    options.add_back_ends(parser)
     return parser
 
 

@@ -89,12 +89,25 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 
+# The sections of --help. A flag in none of them is for every day, and comes first.
+_SECTIONS = {
+    "what is checked": (
+        *("workloads", "precision", "allow_tf32", "backward", "sanitize", "require_kernel", "check_only"),
+        *("only_sizes", "kernelbench_rule", "seed"),
+    ),
+    "what is timed": ("rank", "sizes", "time_budget_s"),
+    "how a solution runs": ("device", "sandbox", "timeout_s", "build_timeout_s", "memory_gib", "stock_build"),
+}
+
+
 def program() -> str:
     return "kernel-harness" if Path(sys.argv[0]).name == "kernel-harness" else "python run_eval.py"
 
 
-def parser(command: str, description: str) -> argparse.ArgumentParser:
+def parser(command: str, description: str, operands: str | None = None) -> argparse.ArgumentParser:
+    """With `operands`, its usage line has those and does not list the options."""
     made = parsing.Parser(f"{program()} {command}".strip(), description)
+    made.usage = None if operands is None else f"%(prog)s {operands} [options]".replace("  ", " ")
     made.add_argument("--json", action="store_true", help="print JSON instead of text")
     return made
 
@@ -130,7 +143,7 @@ def require_results_folder(args: argparse.Namespace) -> None:
 
 
 def add_back_ends(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add = parser.add_argument_group("on other machines").add_argument
     add("--ray", type=parsing.address, metavar="ADDRESS", help="run on a Ray cluster")
     add("--server", type=parsing.address, metavar="URL", help="have a running serve judge (default: HARNESS_SERVER)")
 
@@ -148,10 +161,12 @@ def evaluator_from(args: argparse.Namespace, settings: Settings) -> "Evaluator":
 
 def add_settings(parser: argparse.ArgumentParser, *, without: Collection[str] = ()) -> None:
     """Adds a flag for each field of Settings, but for the fields named in `without`."""
-    group, defaults = parser.add_argument_group("evaluation"), Settings()
+    defaults, groups = Settings(), dict[str, Any]()
+    for title, names in _SECTIONS.items():
+        groups |= dict.fromkeys(names, parser.add_argument_group(title))
     for name, (flag, text, extra) in _FLAGS.items():
         if name not in without:
-            group.add_argument(
+            groups.get(name, parser).add_argument(
                 flag, dest=name, default=getattr(defaults, name), help=text, **(extra or {"action": "store_true"})
             )
 

@@ -60,17 +60,19 @@ def _require_no_command(targets: list[Path]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = options.parser("", "Checks and times solutions, and writes results.csv and the leaderboard.")
+    parser = options.parser(
+        "", "Checks and times solutions, and writes results.csv and the leaderboard.", "[FILE_OR_FOLDER ...]"
+    )
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "other commands, each with its own --help:\n" + "\n".join(
         f"  {n:9} {t}" for n, t in COMMANDS.items()
     )
     parser.add_argument("targets", nargs="*", type=Path, metavar="FILE_OR_FOLDER", help="default: every solution")
-    parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("--strict", action="store_true", help="exit with 1 unless every solution is correct")
-    parser.add_argument("--force", action="store_true", help="run unchanged solutions again")
     parser.add_argument("--watch", action="store_true", help="judge a file again on each save")
-    options.add_back_ends(parser)
+    parser.add_argument("--force", action="store_true", help="run unchanged solutions again")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 unless every solution is correct")
     options.add_folders(parser)
     options.add_settings(parser)
+    options.add_back_ends(parser)
+    parser.add_argument("--version", action="version", version=__version__)
     return parser

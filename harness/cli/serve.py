@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = options.parser(
-        "serve", "Judge over HTTP. The evaluation's options are the defaults and the limits of each request."
+        "serve", "Judge over HTTP. The evaluation's options are the defaults and the limits of each request.", ""
     )
     add, defaults = parser.add_argument, Limits()
     add("--port", type=_within(0, 65535), default=8000, metavar="N", help="default: %(default)s; 0 takes a free one")

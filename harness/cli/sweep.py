@@ -44,7 +44,9 @@ def main(argv: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = options.parser("sweep", "Judge solutions at several sizes and precisions, and plot their times.")
+    parser = options.parser(
+        "sweep", "Judge solutions at several sizes and precisions, and plot their times.", "[FILE_OR_FOLDER ...]"
+    )
     add = parser.add_argument
     add(
         "targets",
@@ -65,9 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--stored", action="store_true", help="judge nothing: show and plot the stored results, from any card")
     add("--force", action="store_true", help="judge again even if nothing changed")
     add("--strict", action="store_true", help="exit with 1 unless every cell is correct")
-    options.add_back_ends(parser)
     options.add_folders(parser)
     options.add_settings(parser, without=("sizes", "only_sizes", "precision"))
+    options.add_back_ends(parser)
     return parser
 
 

@@ -1,6 +1,7 @@
 """Options are refused, or said to be of no effect, instead of being misread."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -127,3 +128,12 @@ def test_repeated_ids_add_up_and_those_that_select_nothing_are_named(capsys):
 @given(st.sets(st.integers(0, 30), min_size=1))
 def test_ranges_are_read_as_they_are_written(numbers):
     assert parsing.numbers(parsing.ranges(numbers)) == tuple(sorted(numbers))
+
+
+def test_help_starts_with_the_few_options_of_every_day(capsys):
+    assert status_of("--help") == 0
+    usage, _, _, first, *rest = capsys.readouterr().out.split("\n\n")
+    assert usage.endswith("[FILE_OR_FOLDER ...] [options]")
+    every_day = ["--help", "--json", "--watch", "--force", "--strict", "--mode", "--baseline", "--version"]
+    assert re.findall(r"(?m)^  (?:-h, )?(--[\w-]+)", first) == every_day
+    assert all(len(re.findall(r"(?m)^  --", section)) <= 10 for section in rest)
