@@ -11,7 +11,7 @@ from harness.record import compiler_errors, launches, mismatch
 from harness.record.host_limit import Timed, host_limit
 from harness.record.means import Means, overall
 from harness.record.parts import CONSTRUCT, LOAD, Build, Failure, Profile, Speedup, Verdict
-from harness.record.reasons import circumstances
+from harness.record.reasons import circumstances, terms_in
 from harness.settings import Settings
 
 _MOST_ERRORS, _MOST_FAILURES, _MOST_KERNELS, _MOST_OPERATORS = 5, 3, 5, 12
@@ -26,7 +26,7 @@ _UNPRINTABLE = re.compile("\x1b\\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u
 
 _HEADLINES = {
     Verdict.CORRECT: "The solution is correct.",
-    Verdict.FRAGILE: "The solution is fragile: right on the declared inputs, and wrong under stress.",
+    Verdict.FRAGILE: "The solution is fragile: right on the problem's own inputs, and wrong under stress.",
     Verdict.INCORRECT: "The solution is incorrect.",
     Verdict.INVALID: "The solution is invalid.",
     Verdict.COMPILE_ERROR: "The solution does not compile (compile_error).",
@@ -112,6 +112,7 @@ def _parts(record: Judged) -> Iterator[str]:
             yield next(_failure(failure, record))
     if record.verdict.scored and not record.verdict.accepted:
         yield from _log(record)
+    yield from terms_in(" ".join(f"{failure.trial} {failure.message}" for failure in record.failures[:1]))
 
 
 def _failure(failure: Failure, record: Judged) -> Iterator[str]:

@@ -6,6 +6,10 @@ from harness import limits
 from harness.record.parts import LOAD, Failure
 
 _MOST_NAMED = 4
+_TERMS = {
+    "declared trial": "A declared trial is an ordinary call, on inputs from the problem's get_inputs.",
+    "outsize elements": "Outsize elements are those far larger than the rest of a tensor, with their own tolerance.",
+}
 
 
 def reason(failures: Sequence[Failure], seed: int) -> str:
@@ -32,3 +36,8 @@ def _describe(failure: Failure) -> str:
         return failure.message
     details = ", ".join(circumstances(failure))
     return f"{failure.trial}{f' ({details})' if details else ''}: {failure.message}"
+
+
+def terms_in(text: str) -> list[str]:
+    """A sentence for each of the harness's own terms that `text` uses."""
+    return [meaning for term, meaning in _TERMS.items() if term in text]

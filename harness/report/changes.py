@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from harness.record import Record, Verdict
+from harness.record.reasons import terms_in
 from harness.report import figures, wording
 from harness.report.as_json import record_summary
 from harness.report.screen import Screen, table
@@ -52,7 +53,9 @@ def show_saved(screen: Screen, record: Record, change: Change | None, store: Sto
     for shape in figures.nominal(record):
         times = f"{wording.duration(shape.time_us)} against eager's {wording.duration(shape.eager_us)}"
         screen.say(f"{wording.cell_name(shape.workload, shape.mode)}: {times}, at {shape.shape}", indent=2)
-    for remark in filter(None, (record.reason, *(f"Caution: {caution.advice}" for caution in record.cautions))):
+    for remark in filter(
+        None, (record.reason, *terms_in(record.reason), *(f"Caution: {caution.advice}" for caution in record.cautions))
+    ):
         screen.say(remark, indent=2)
     if record.log and record.verdict != Verdict.CORRECT:
         screen.verbatim(f"Log: {store.log_file(record)}", "dim", indent=2)

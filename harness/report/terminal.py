@@ -18,6 +18,7 @@ from rich.text import Text
 from harness.job import Job
 from harness.record import Record, Speedup, Verdict
 from harness.record.means import Means, overall, overall_time
+from harness.record.reasons import terms_in
 from harness.report import figures, wording
 from harness.report.screen import Screen, coloured, table
 from harness.results.excerpt import Result
@@ -152,6 +153,8 @@ def _remarks(screen: Screen, shown: Sequence[_Section], store: Store) -> None:
         if record.log and record.verdict != Verdict.CORRECT:
             screen.verbatim(f"Log: {store.log_file(record)}", "dim", indent=2)
         screen.say()
+    for meaning in terms_in(" ".join(record.reason for record in failed[:_MOST_REMARKS])):
+        screen.say(f"{meaning}\n", "dim")
     shared: dict[str, dict[str, None]] = defaultdict(dict)
     warnings: set[str] = set()
     advice: dict[str, str] = {}  # the texts of one kind differ only in their figures, so the first is shown
@@ -185,7 +188,7 @@ def _shared_remarks(record: Record) -> Iterator[str]:
         yield f"Note: {wording.NO_GPU_TIME}"
     if figures.is_under_the_floor(record):
         yield f"Note: {wording.UNDER_THE_FLOOR}"
-    yield from (f"Note: {note}" for note in record.notes)
+    yield from (f"Note: {note}" for note in record.notes if not wording.is_routine(note))
     if record.gradients:
         yield f"Note: gradients are {record.gradients}."
     if record.kernelbench and record.verdict.scored and record.kernelbench.correct != record.verdict.accepted:

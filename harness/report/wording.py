@@ -36,6 +36,11 @@ _SETTINGS = {  # the other settings that can change a verdict, as a venue names 
 }
 
 
+def is_routine(note: str) -> bool:
+    """Whether it only names a stress that the reference cannot take, as it would for every solution on every run."""
+    return note.startswith(("Not tested with ", "Skipped, since the reference"))  # the second is format 1's
+
+
 def printable(text: str) -> str:
     """Writes control characters as escapes, such as `\\x1b`. Newlines and tabs are kept."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -1,20 +1,25 @@
 import csv
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
 
 from harness.job import Job, Source
-from harness.record import Caution, Verdict
+from harness.record import Caution, Failure, Verdict
+from harness.record.reasons import reason
 from harness.report import as_json, terminal
+from harness.report.explain import display
+from harness.report.page import content
+from harness.report.screen import Screen
 from harness.report.wording import NO_GPU_TIME, ONE_EAGER_TIME, one_line
 from harness.results.ranking import boards, entries_of
 from harness.results.store import Store
 from harness.settings import Settings
 
 from made_records import HOSTILE, publish, record, timing
-from texts import ROOT
+from texts import ROOT, as_solution, problem
 
 
 def rows(folder, records):
@@ -197,3 +202,22 @@ def test_rows_from_runs_that_timed_eager_differently_have_one_figure_everywhere(
     as_json.emit_results(entries_of(boards(records), [fast]), [json.dumps(as_json.own_fields(fast))])
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert (result["place"], result["speedup"], result["score"]["value"]) == ("1", pytest.approx(290), 155)
+
+
+def test_a_term_of_the_harness_is_explained_wherever_a_reason_uses_it(tmp_path, capsys):
+    failure = Failure("declared trial 3", "output is off apart from its outsize elements", "eval")
+    made = [record(name, verdict=Verdict.INCORRECT, reason=reason([failure], 1), failures=(failure,)) for name in "ab"]
+    show(made, Store(tmp_path))
+    run = capsys.readouterr().out
+    display.show(Screen(), made[0], Store(tmp_path))
+    for text in (run, capsys.readouterr().out, made[0].feedback(), content.detail(made[0])):
+        assert text.count("A declared trial is") == text.count("Outsize elements are") == 1
+
+
+def test_a_routine_note_is_kept_and_not_printed_on_every_run(tmp_path, capsys, evaluator):
+    parts = {"init": "self.norm = nn.BatchNorm1d(4)"}
+    text = problem("return self.norm(x)", "torch.randn(popcorn_pri.jitter_int(16), 4)", **parts)
+    made = evaluator.submit(text, as_solution(text), replace(evaluator.settings, check_only=True)).result()
+    (note,) = (note for note in made.notes if "minimum" in note)
+    show([made], Store(tmp_path))
+    assert "minimum" not in capsys.readouterr().out and note in rows(tmp_path, [made])[0]["notes"]

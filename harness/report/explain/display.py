@@ -8,7 +8,7 @@ from harness.record import Failure, Footprint, Launch, Profile, Record, Verdict,
 from harness.record.host_limit import host_limit
 from harness.record.launches import Kernel, busy_us, short_name
 from harness.record.launches import kernels as by_kernel
-from harness.record.reasons import circumstances
+from harness.record.reasons import circumstances, terms_in
 from harness.report import figures, wording
 from harness.report.explain import error_map, speed
 from harness.report.explain.counters import LaunchCounters
@@ -35,6 +35,8 @@ def show(screen: Screen, record: Record, store: Store) -> None:
     for failure in failures:
         _failure(screen, failure, with_footprint=failure.footprint not in drawn and len(drawn) <= _MOST_PICTURES)
         drawn.add(failure.footprint)
+    for meaning in terms_in(" ".join(f"{failure.trial} {failure.message}" for failure in failures)):
+        screen.say(meaning, "dim", indent=2)
     if record.log.strip() and record.verdict != Verdict.CORRECT:
         _log(screen, record, store)
     if figures.timings(record):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.record import LOAD, Record, Speedup, Verdict
-from harness.record.reasons import circumstances
+from harness.record.reasons import circumstances, terms_in
 from harness.report import figures, wording
 from harness.report.failure_place import failing_line, first_error
 from harness.report.timing_table import timing_table
@@ -106,6 +106,7 @@ def _remarks(record: Record) -> Iterator[str]:
     for failure in record.failures:
         if failure.message not in record.reason:
             yield f"{', '.join((failure.trial, *circumstances(failure)))}: " * (failure.trial != LOAD) + failure.message
+    yield from terms_in(record.reason)
     yield from filter(None, [wording.by_workload(record)])
     yield from [wording.NO_GPU_TIME] * figures.lacks_gpu_time(record)
     yield from (f"Caution ({caution.kind}): {caution.advice}" for caution in record.cautions)

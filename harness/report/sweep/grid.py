@@ -29,7 +29,7 @@ def show(screen: Screen, sweep: Sweep, explain: Callable[[Record], str]) -> None
     for solution in sweep.solutions:
         _findings(screen, sweep, solution, explain)
     notes = (note for record in sweep.records for note in record.notes if "--only-sizes" not in note)
-    remarks = {note: f"Note: {note}" for note in notes}
+    remarks = {note: f"Note: {note}" for note in notes if not wording.is_routine(note)}
     remarks["alone"] = "Each cell was checked at its own shape alone, and none goes to the leaderboard."
     for record in reversed(sweep.in_order()):  # cautions of one kind differ only in figures; the first is shown
         where = wording.one_line(f"{record.solution} at {listed(sweep.sizes_of(record))}")

@@ -61,5 +61,5 @@ def _change(record: Result, passed: bool, recorded: KernelBenchVerdict | None) -
         kind = "now_fragile"
     else:
         return None
-    reason = record.reason or "Passes every declared trial and every stress trial."
+    reason = record.reason or "Passes every trial, on the problem's own inputs and under stress."
     return Change(record.problem, record.solution, kind, record.verdict, reason, recorded, record.kernelbench)
