@@ -8,6 +8,7 @@ from harness.record import Record
 from harness.report import parts, terminal, wording
 from harness.report.publish import publish_store
 from harness.report.screen import Screen
+from harness.results import history
 from harness.results.deleted import Covered, deleted
 from harness.results.excerpt import Result
 from harness.results.index import FEWEST_TO_INDEX
@@ -57,6 +58,11 @@ def update_rows(jobs: Sequence[Job], store: Store, covered: Covered | None) -> N
     if gone:
         count = wording.count(len(set(map(key_of, gone))), "deleted solution")
         Screen(stderr=True).say(f"Dropped {count} from the reports. The records are kept.")
+
+
+def standing_of(record: Record, store: Store) -> history.Standing:
+    records, _ = store.history(record.row, key_of(record).run)
+    return history.standing(record, history.numbered(records))
 
 
 def run_names(store: Store) -> RunNames:

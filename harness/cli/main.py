@@ -13,6 +13,7 @@ from harness.system.paths import bytecode_dir
 COMMANDS = {
     "new": "write a working solution to start from",
     "explain": "say why a solution failed, or why it is slow",
+    "history": "list a solution's attempts, or write the best one back",
     "sweep": "judge solutions at many sizes and precisions, and plot their times",
     "compare": "say which of two solutions or result folders is faster",
     "audit": "check that problems can tell right solutions from lazy ones",

@@ -21,13 +21,15 @@ def main(argv: list[str]) -> int:
     if args.watch:
         parsing.warn_if_given(args, ["--strict"], "with --watch, which runs until Ctrl-C and then exits with 0")
 
-    from harness.cli.judging import judge_and_publish
+    from harness.cli.judging import judge_and_publish, standing_of
+    from harness.cli.single import restore_command
     from harness.record import Verdict
-    from harness.report import as_json, parts, terminal
+    from harness.report import as_json, history, parts, terminal
+    from harness.report.screen import Screen
     from harness.report.user_files import require_no_user_files
     from harness.results.deleted import covered_by
     from harness.results.ranking import entries_of
-    from harness.results.store import Store
+    from harness.results.store import Store, whole
     from harness.schedule.selection import require_selection
 
     require_no_user_files(store := Store(args.results))
@@ -40,10 +42,16 @@ def main(argv: list[str]) -> int:
 
             return watch(args, evaluator, store, covered)
         records, boards = judge_and_publish(jobs, evaluator, store, force=args.force, covered=covered)
+    only = whole(records[0]) if len(records) == 1 else None
+    standing = standing_of(only, store) if only else None
     if args.json:
-        as_json.emit_results(entries_of(boards, records), parts.summaries(records, store))
+        as_json.emit_results(
+            entries_of(boards, records), parts.summaries(records, store), history.standing_summary(standing)
+        )
     else:
         terminal.show(records, boards, store)
+        if only and standing:
+            history.show_standing(Screen(), standing, restore_command(args, only.solution_path))
     verdicts = {record.verdict for record in records}
     return int(Verdict.HARNESS_ERROR in verdicts or (args.strict and verdicts != {Verdict.CORRECT}))
 

@@ -35,3 +35,9 @@ def run_command(args: argparse.Namespace, file: Path, flags: Sequence[str] = (),
         if address := getattr(args, flag.removeprefix("--"), None):
             words += [flag, re.sub(r"[^/]*@", "", address, count=1)]  # without a password
     return f"{options.program()} {shlex.join([*words, *flags])}"
+
+
+def restore_command(args: argparse.Namespace, file: Path | str) -> str:
+    """Writes the best attempt of a solution back. `history` has no back end."""
+    here = argparse.Namespace(problems=args.problems, solutions=args.solutions, results=args.results)
+    return run_command(here, Path(file), ["--restore", "best"], command="history")

@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 
 from harness.cli import options
-from harness.cli.judging import judge_stale, run_names, stored_for, update_rows
+from harness.cli.judging import judge_stale, run_names, standing_of, stored_for, update_rows
+from harness.cli.single import restore_command
 from harness.errors import UsageError
 from harness.job import Job
-from harness.report import changes, wording
+from harness.record import Record
+from harness.report import changes, history, wording
 from harness.report.as_json import emit, record_summary
 from harness.report.publish import publish_store
 from harness.report.publisher import Publisher
 from harness.report.screen import Screen
-from harness.results.change import change
 from harness.results.deleted import Covered
-from harness.results.excerpt import Excerpt, Result
-from harness.results.keys import SolutionKey, key_of
+from harness.results.excerpt import Excerpt
 from harness.results.store import Store, whole
 from harness.schedule.evaluator import Evaluator
 from harness.sources.watching import Row, WatchedJobs
@@ -31,12 +31,8 @@ _MOST_UNCHANGED = 200  # that are shown one by one at the start
 
 
 def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store, covered: Covered | None) -> int:
-    """Runs until Ctrl-C. Speed is compared with the last result that had one, across any failures in between.
-
-    Solutions that were deleted from `covered` lose their rows at the start.
-    """
+    """Runs until Ctrl-C. Solutions that were deleted from `covered` lose their rows at the start."""
     screen, status = Screen(), Screen(stderr=True)
-    last_timed: dict[SolutionKey, Result] = {}
     said: set[str] = set()
     force, is_quick, names = args.force, True, run_names(store)
     with closing(Publisher(store)) as publisher:
@@ -45,7 +41,7 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store, covered:
                 jobs = names.applied(saved)
                 update_rows(jobs, store, covered)
                 stored = stored_for(jobs, store)
-                last = {key_of(record): record for record in stored if record.card == evaluator.card.name}
+                reused = set(map(id, stored))
                 records = judge_stale(jobs, evaluator, store, [] if force else stored)
                 if is_quick:
                     is_quick = _publish_now(store, said) < _QUICK_S
@@ -56,10 +52,7 @@ def watch(args: argparse.Namespace, evaluator: Evaluator, store: Store, covered:
                     screen.say(f"{wording.count(unchanged, 'stored result')} are up to date.")
                     records = [record for record in records if not isinstance(record, Excerpt)]
                 for record in records:
-                    if (before := last.get(key_of(record))) and before.speedups:
-                        last_timed[key_of(record)] = before
-                    before = last_timed.get(key_of(record), before) if record.speedups else before
-                    _report(screen, record, None if before is record else before, store, as_json=args.json)
+                    _report(args, screen, whole(record), store, is_new=id(record) not in reused)
                 force, covered = False, None
                 status.say("Watching for changes. Ctrl-C stops.", "dim")
         except KeyboardInterrupt:
@@ -114,10 +107,11 @@ def _jobs_at(args: argparse.Namespace, file: Path) -> list[Job]:
     return options.jobs_from(args, [file]) if is_watched else []
 
 
-def _report(screen: Screen, record: Result, before: Result | None, store: Store, *, as_json: bool) -> None:
-    record = whole(record)
-    difference = change(whole(before), record) if before else None
-    if as_json:
-        emit("watch", {"result": record_summary(record), "change": difference and changes.summary(difference)})
-    else:
-        changes.show_saved(screen, record, difference, store)
+def _report(args: argparse.Namespace, screen: Screen, record: Record, store: Store, *, is_new: bool) -> None:
+    standing = standing_of(record, store) if is_new else None
+    if args.json:
+        emit("watch", {"result": record_summary(record)} | history.standing_summary(standing))
+        return
+    changes.show_saved(screen, record, store)
+    if standing:
+        history.show_standing(screen, standing, restore_command(args, record.solution_path), indent=2)

@@ -32,6 +32,7 @@ def own_fields(record: Record) -> dict[str, Any]:
             "solution": record.solution,
             "verdict": record.verdict,
             "reason": record.reason,
+            "feedback": record.feedback(),
             "score": score(record),
             "speedups": figures.speedups(record),
             "speedups_vs_compile": figures.speedups_vs_compile(record),
@@ -56,10 +57,11 @@ def emit(command: str, payload: dict[str, Any]) -> None:
     print(json.dumps({"schema": SCHEMA, "command": command} | to_plain(payload), allow_nan=False), flush=True)
 
 
-def emit_results(entries: Iterable[Entry[Result]], own: Iterable[str]) -> None:
-    """The main job's object. `own` has each entry's `own_fields` as JSON text."""
+def emit_results(entries: Iterable[Entry[Result]], own: Iterable[str], more: dict[str, Any]) -> None:
+    """The main job's object. `own` has each entry's `own_fields` as JSON text, and `more` the other fields."""
     results = (f"{text[:-1]}, {json.dumps(_placed(entry))[1:]}" for entry, text in zip(entries, own, strict=True))
-    print(f'{{"schema": {SCHEMA}, "command": "run", "results": [{", ".join(results)}]}}', flush=True)
+    start = json.dumps({"schema": SCHEMA, "command": "run"} | to_plain(more), allow_nan=False)
+    print(f'{start[:-1]}, "results": [{", ".join(results)}]}}', flush=True)
 
 
 def _placed(entry: Entry[Result]) -> dict[str, Any]:

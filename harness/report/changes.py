@@ -47,7 +47,7 @@ def show_pair(screen: Screen, change: Change) -> None:
     screen.say(Text("Result  ") + sentence(change))
 
 
-def show_saved(screen: Screen, record: Record, change: Change | None, store: Store) -> None:
+def show_saved(screen: Screen, record: Record, store: Store) -> None:
     """A watched file's new result."""
     screen.say(Text(time.strftime("%H:%M:%S "), "").append(headline(record)))
     for shape in figures.nominal(record):
@@ -59,8 +59,6 @@ def show_saved(screen: Screen, record: Record, change: Change | None, store: Sto
         screen.say(remark, indent=2)
     if record.log and record.verdict != Verdict.CORRECT:
         screen.verbatim(f"Log: {store.log_file(record)}", "dim", indent=2)
-    if change and change.outcome.conclusive:
-        screen.say(Text("Since the last result: ") + sentence(change), indent=2)
 
 
 def show(screen: Screen, changes: Sequence[Change]) -> None:

@@ -96,7 +96,7 @@ def boards(records: Iterable[R]) -> list[Board[R]]:
         for record in alike:
             groups[record.problem, record.problem_hash, conditions].append(record)
     found = [
-        Board(problem, version, *conditions, version != current[problem], _ranked(group))
+        Board(problem, version, *conditions, version != current[problem], in_order(group))
         for (problem, version, conditions), group in groups.items()
     ]
     return sorted(found, key=lambda b: (b.device != "cuda", b.card, -b.format, natural(b.problem), b.outdated))
@@ -133,7 +133,7 @@ class _Timed(Generic[R]):
         return ahead(self.speed, other.speed) if self.shapes == other.shapes else ahead(self.scaled, other.scaled)
 
 
-def _ranked(records: Iterable[R]) -> tuple[Entry[R], ...]:
+def in_order(records: Iterable[R]) -> tuple[Entry[R], ...]:
     """By time, since each run times eager anew.
 
     Where the rows' own speedups would contradict that order, all are put on one eager time.

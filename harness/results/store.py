@@ -8,7 +8,9 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic
 from urllib.parse import quote
@@ -102,6 +104,26 @@ class Store:
         records, others = ([one.record for one in found if one.is_newest == which] for which in (True, False))
         return Contents(by_age(records), tuple(unreadable), by_age(others))
 
+    def history(self, row: tuple[str, str], run: str) -> tuple[list[Record], list[str]]:
+        """Every record of one solution, oldest first, even if it was dropped; and a message for each damaged file."""
+        records, unreadable = [], []
+        for file in sorted(self._folder_of(*row).glob("*.json")):
+            try:
+                records.append(_record_in(file, file_state(str(file))))
+            except _UNREADABLE as error:
+                unreadable.append(_passed_over(file, error))
+        return [record for record in records if key_of(record).run == run], unreadable
+
+    def stored_at(self, file: Path) -> tuple[tuple[str, str], str] | None:
+        """The row and the run of the solution that was judged at this path, for a file that is gone."""
+        for pattern in (f"*/*{_folder_name(file.stem)}/*.json", f"{_folder_name(file.stem)}/*/*.json"):  # or paired
+            for stored in (self.folder / "records").glob(pattern):
+                with suppress(*_UNREADABLE):
+                    record = _record_in(stored, file_state(str(stored)))
+                    if record.solution_path and os.path.realpath(record.solution_path) == os.path.realpath(file):
+                        return record.row, key_of(record).run
+        return None
+
     def signatures(self) -> dict[str, str]:
         """For each solution's folder, a text that changes whenever one of its records does."""
         return {folder: found for folder in self._solution_folders() if (found := _signature(folder))}
@@ -171,7 +193,7 @@ def read_folder(folder: Path) -> tuple[list[Found], list[str]]:
                 continue
             record = record_from(data)
         except _UNREADABLE as error:
-            unreadable += [f"Passed over {shown(folder / name)}: {error}. It was left as it is."] * (not runs)
+            unreadable += [_passed_over(folder / name, error)] * (not runs)
             continue
         found.append(Found(folder / name, record, is_newest=run not in runs))
         runs.setdefault(run, set()).add(settings)
@@ -185,6 +207,16 @@ def whole(result: Result) -> Record:
         return record_from(_data(Path(result.file)))
     except _UNREADABLE as error:
         raise HarnessError(f"Cannot read {result.file} any more: {error}. Run the command again.") from None
+
+
+@lru_cache(maxsize=512)  # --watch reads a solution's history on each save
+def _record_in(file: Path, state: object) -> Record:
+    """`state` is its `file_state`."""
+    return record_from(_data(file))
+
+
+def _passed_over(file: Path, error: Exception) -> str:
+    return f"Passed over {shown(file)}: {error}. It was left as it is."
 
 
 def _data(file: Path) -> Any:

@@ -58,7 +58,9 @@ def test_from_new_through_a_planted_bug_to_a_row(call):
             assert json.loads(watcher.stdout.readline())["change"]["outcome"] == "worse_verdict"
             explained = call("explain", MINE)
             MINE.write_text(good)
-            assert json.loads(watcher.stdout.readline())["change"]["ratio"]["value"] > 0
+            third = json.loads(watcher.stdout.readline())
+            assert third["change"]["ratio"]["value"] == third["against_best"]["ratio"]["value"] > 0
+            assert (third["attempt"], third["best_attempt"]) == (3, 1)
         finally:
             watcher.send_signal(signal.SIGINT)
     assert watcher.returncode == 0

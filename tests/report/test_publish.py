@@ -199,7 +199,7 @@ def test_rows_from_runs_that_timed_eager_differently_have_one_figure_everywhere(
     terminal.show([fast], boards(records), Store(tmp_path))
     out = capsys.readouterr().out
     assert re.search(r"1 +fast +correct +290x", out) and ONE_EAGER_TIME in out and "slowest" not in out
-    as_json.emit_results(entries_of(boards(records), [fast]), [json.dumps(as_json.own_fields(fast))])
+    as_json.emit_results(entries_of(boards(records), [fast]), [json.dumps(as_json.own_fields(fast))], {})
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert (result["place"], result["speedup"], result["score"]["value"]) == ("1", pytest.approx(290), 155)
 
