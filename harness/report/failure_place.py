@@ -6,6 +6,8 @@ from pathlib import PurePath
 from harness.record import Record, compiler_errors
 
 _TRACEBACK = ("Traceback (most recent call last):", '  File "')
+_AFTER_A_MESSAGE = (*_TRACEBACK, "The above exception was", "During handling of", compiler_errors.PRINTED)
+_MOST_MESSAGE_LINES = 30
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Exit)\b(?::|$)")
 
 
@@ -13,12 +15,23 @@ def first_error(log: str) -> range:
     """The lines that hold the log's first error, counted from 0: a compiler's with its excerpt, or an exception."""
     lines, in_traceback = log.split("\n"), False
     error = next(compiler_errors.read(log), None)
-    for at, line in enumerate(lines[: error.log_lines.start] if error else lines):
+    for at, line in enumerate(lines):
+        if error and at == error.log_lines.start and not in_traceback:
+            break
         if line.startswith(_TRACEBACK):
             in_traceback = True
         elif line[:1].strip() and (in_traceback or _EXCEPTION.match(line)):
-            return compiler_errors.with_context(lines, at)
+            return _whole_message(lines, at)
     return error.log_lines if error else range(0)
+
+
+def _whole_message(lines: list[str], start: int) -> range:
+    """An exception's message may take many lines. Triton's quotes the kernel first, and has the error last."""
+    end = min(len(lines), start + _MOST_MESSAGE_LINES)
+    stop = next((at for at in range(start + 1, end) if lines[at].startswith(_AFTER_A_MESSAGE)), end)
+    while not lines[stop - 1].strip():
+        stop -= 1
+    return range(start, stop)
 
 
 def failing_line(record: Record) -> int:

@@ -24,6 +24,7 @@ ONE_EAGER_TIME = (
     "The figures by mode are as measured."
 )
 NO_GPU_TIME = "No GPU time could be taken, so its figures are by the wall clock."
+WIDEST_INTERVAL = 1000  # its upper end over its lower. A wider one says nothing, and is shown as a dash.
 _SETTINGS = {  # the other settings that can change a verdict, as a venue names them
     "require_kernel": "own kernel required",
     "backward": "gradients checked",
@@ -65,6 +66,8 @@ def with_margin(speedup: Speedup | None) -> str:
     if speedup is None or speedup.value <= 0:
         return ""
     percent = 100 * max(speedup.high - speedup.value, speedup.value - speedup.low) / speedup.value
+    if speedup.high > WIDEST_INTERVAL * speedup.low:
+        return f"{ratio(speedup.value)} (-)"
     if percent > 30:
         low, high = (f"{end:.2g}" if end < 10 else f"{end:.0f}" for end in (speedup.low, speedup.high))
         return f"{ratio(speedup.value)} ({low}-{high})"

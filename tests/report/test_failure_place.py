@@ -28,6 +28,7 @@ ValueError: second"""
         ("ptxas fatal   : Ptx assembly aborted", [0]),
         ("ld: a.o: in function `f':\na.cpp:(.text+0x5): undefined reference to `g'", [1]),
         (TRACEBACK, [7]),
+        ('  File "a.py", line 1\nPTXASError: PTXAS error: Internal\nstderr:\nptxas line 5; it failed\n\n', [1, 2, 3]),
         ("max error 0.5\nall is well", []),
         ("", []),
     ],

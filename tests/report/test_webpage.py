@@ -8,13 +8,15 @@ import pytest
 
 from harness import Settings
 from harness.cli.main import main
-from harness.record import Failure, Verdict
+from harness.record import Failure, Speedup, Verdict
+from harness.record.reasons import reason
 from harness.report.page import assembly
 from harness.report.wording import one_line, printable
 from harness.results.store import Store
 
 from made_records import HOSTILE, publish, record, sample
 
+pytestmark = pytest.mark.slow
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
 
 
@@ -132,9 +134,12 @@ def test_a_link_to_what_is_gone_still_opens(visit):
     page.goto(f"{page.url}#on=gone&sort=board&page=99&open=gone&of=p&view=%&rankBy=x")
     page.reload()
     assert names(page) == ["a"] and page.is_hidden("#detail")
+    assert "no row for p / gone" in page.inner_text("#gone") and "no tab “gone”" in page.inner_text("#gone")
     page.goto(f"{page.url}&problem=gone")
     page.reload()
     assert names(page) == [] and page.input_value("#problem") == "gone"
+    page.select_option("#problem", "")
+    assert page.is_hidden("#gone") and "=gone" not in page.url
 
 
 def test_search_and_the_filters_for_failures_and_missing_kernels(visit):
@@ -178,17 +183,17 @@ def test_two_comes_before_ten(visit):
 
 
 def test_a_failed_row_shows_its_whole_reason_its_first_error_and_its_line(visit):
-    reason = f"bad.py:3: error: {'very ' * 300}long"
+    why = f"bad.py:3: error: {'very ' * 300}long"
     log = (
         "a.cu(1): warning: no error: here\n" * 400
         + "a.cu(9): error: the first\n  x = y;\n"
         + "a.cu(20): error: more\n" * 900
     )
     others = (Failure("stress", "Another trial failed.", "eval"),)
-    fields = {"reason": reason, "log": log, "source": "one\ntwo\nthree\nfour\n", "failures": others}
+    fields = {"reason": why, "log": log, "source": "one\ntwo\nthree\nfour\n", "failures": others}
     page = visit([record("bad", verdict=Verdict.COMPILE_ERROR, solution_path="s/bad.py", **fields)])
     page.click(".entry button")
-    assert reason in page.inner_text("#content") and "stress, eval mode: Another trial" in page.inner_text("#content")
+    assert why in page.inner_text("#content") and "stress, eval mode: Another trial" in page.inner_text("#content")
     assert page.text_content("pre.error") == "a.cu(9): error: the first\n  x = y;"
     assert page.text_content("pre.log mark") == "a.cu(9): error: the first"
     assert page.text_content("pre.source mark") == "three" and page.text_content("pre.source") == fields["source"]
@@ -235,14 +240,15 @@ def test_the_view_by_model_has_the_figures_of_score(visit, tmp_path, capsys):
     page.click("text=By model")
     page.reload()
     assert page.locator(".model button").all_text_contents() == ["zealous", "weak"]
-    assert page.inner_text(".model .counts >> nth=1") == "3 tried, 0 unjudged, 0 fragile"
+    assert page.inner_text(".model .counts >> nth=1") == "0 unjudged, 0 fragile"
     for number, card in enumerate((table["zealous"], table["weak"])):
         expected = [card["compiled"], card["correct"], *card["fast_p"].values(), card["geometric_mean"]]
         expected += [*card["pass_at_k"].values(), card["own_kernel"]]
         cells = page.locator(".model").nth(number).locator("td").all_inner_texts()
         for cell, figure in zip(cells, expected, strict=True):
             shown = [float(part.replace(",", "")) for part in re.findall(r"[\d.,]+", cell)]
-            assert shown == pytest.approx(list((figure or {}).values()), abs=0.006, rel=0.006)
+            is_dash = cell.endswith("\n\u2013") and figure["high"] > 1000 * figure["low"]
+            assert shown == pytest.approx(list((figure or {}).values())[: 1 if is_dash else 3], abs=0.006, rel=0.006)
     page.click(".model >> text=weak")
     assert [name.partition("/")[0] for name in names(page)] == ["weak"] * 3
 
@@ -296,3 +302,89 @@ def test_long_reasons_alone_cannot_break_the_limit(visit, tmp_path, monkeypatch)
 
 def test_no_results(visit):
     assert "No results yet." in visit([]).inner_text("body")
+
+
+TRITON_LOG = """triton.compiler.errors.CompilationError: at 4:15:
+def helper(x):
+    y = x + 1
+
+    return y * missing
+               ^
+NameError('missing is not defined')
+
+The above exception was the direct cause of the following exception:
+
+Traceback (most recent call last):
+"""
+
+
+def test_a_triton_row_shows_its_error(visit):
+    page = visit([record(verdict=Verdict.COMPILE_ERROR, log=TRITON_LOG)])
+    page.click(".entry button")
+    assert page.text_content("pre.error") == TRITON_LOG.partition("\n\nThe above")[0]
+
+
+def test_a_model_shows_how_many_it_tried_and_whether_it_surely_leads(visit):
+    runs = {"all": 30, "most": 28, "few": 11}
+    page = visit([record(name, problem=f"p{number}") for name, count in runs.items() for number in range(count)])
+    page.click("text=By model")
+    assert page.locator(".model .tried").all_inner_texts()[:3] == [f"{count} of 30 tried" for count in runs.values()]
+    assert page.locator(".model .place").all_inner_texts() == ["1= tie", "1= tie", "3"]
+
+
+def test_every_step_back_changes_the_view(visit):
+    page = visit([record(name) for name in "abcd"])
+    for number in range(4):
+        page.click(f".entry button >> nth={number}")
+        page.keyboard.press("Escape")
+    for control in ("#venues button", "[data-view=solutions]"):  # they are chosen already
+        page.click(control)
+    for name in "dcba":
+        page.go_back()
+        page.wait_for_selector(f"#title:text-is('p / {name}')")
+        page.go_back()
+        page.wait_for_selector("#detail", state="hidden")
+
+
+def test_the_dialog_closes_only_on_a_whole_click_outside(visit):
+    page = visit([record(verdict=Verdict.INCORRECT, reason="The last column is off")])
+    page.dblclick(".entry button")
+    assert page.is_visible("#detail")
+    box = page.locator("#content p >> nth=1").bounding_box()
+    page.mouse.move(box["x"] + 100, box["y"] + 8)
+    page.mouse.down()
+    page.mouse.move(2, box["y"] + 8)
+    page.mouse.up()
+    assert page.is_visible("#detail") and page.evaluate("String(getSelection())")
+    page.mouse.click(2, 2)
+    assert page.is_hidden("#detail")
+
+
+def test_the_focus_stays_after_enter(visit):
+    page = visit([sample(name, number) for name in ("one", "two") for number in (1, 2)])
+    for view, table, key in (("solutions", "board", "eval"), ("models", "scores", "correct")):
+        page.click(f"[data-view={view}]")
+        page.press(heading := f"#{table} [data-sort={key}]", "Enter")
+        assert page.locator(f"{heading}:focus").count() == 1
+    page.press(".model button >> nth=0", "Enter")
+    assert page.input_value(":focus") == "one" and len(names(page)) == 2
+
+
+def test_on_a_phone_a_reason_starts_with_its_cause(visit):
+    message = "level_1_problem_1_sample_0_kernel.py:17: error: arange's range must be a power of 2"
+    failures = (Failure("declared trial 1", message, "eval", shape="32x256x4096, 256x256"),)
+    page = visit([sample("run", 1, verdict=Verdict.COMPILE_ERROR, failures=failures, reason=reason(failures, 1))])
+    page.set_viewport_size({"width": 360, "height": 700})
+    text = page.text_content(".reason")
+    assert text.startswith("arange's range must be a power of 2 ") and "kernel.py:17, declared trial 1 (eval" in text
+    assert page.locator(".reason").bounding_box()["width"] > 250
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_an_interval_that_says_nothing_is_a_dash(visit, tmp_path):
+    page = visit([record(speedups={"eval": Speedup(400, 1e-4, 2e9)}), record(train=0.01, problem="q")])
+    assert page.inner_text("td.score small >> nth=0") == "\u2013"
+    assert "400x (-)" in (tmp_path / "leaderboard.md").read_text()
+    page.click("text=By model")
+    titles = page.locator("#scores thead th").all_text_contents()
+    assert page.locator(".model > *").nth(titles.index("geometric mean")).inner_text().split() == ["2.00×", "\u2013"]  # noqa: RUF001

@@ -65,6 +65,7 @@ def render(
     data = {
         "verdicts": list(Verdict),
         "underTheFloor": wording.UNDER_THE_FLOOR,
+        "widestInterval": wording.WIDEST_INTERVAL,
         "oneEagerTime": wording.ONE_EAGER_TIME,
         "venues": [_venue(name, group, scored[name], constant) for name, group in venues.items()],
     }
@@ -149,6 +150,7 @@ def _curve(records: Sequence[Result]) -> list[tuple[float, float]]:
 def _scores(entrants: Sequence[Entrant]) -> dict[str, Any]:
     rows = rows_of({"": entrants}, Rules(ks=ks_for(entrants)))
     columns = columns_of(rows)
+    sizes = {(one.name, one.level, one.run.variant if one.run else ""): one.problems for one in entrants}
     whole = "other solutions" if any(entrant.run for entrant in entrants) else ALL_SOLUTIONS
     return {
         "columns": [{"name": column.name, "title": column.title, "isRate": column.is_rate} for column in columns],
@@ -157,8 +159,8 @@ def _scores(entrants: Sequence[Entrant]) -> dict[str, Any]:
                 "model": whole if row.run is None else wording.one_line(row.run),
                 "isWhole": row.run is None,
                 "level": level_of(row),
-                "problems": row.figures.problems,
-                "counts": [[getattr(row.figures, name), name] for name in COUNTS if row.figures.solutions],
+                "problems": row.figures.problems or sizes.get((row.run, row.level, row.variant), 0),
+                **{name: getattr(row.figures, name) for name in COUNTS},
                 "cells": [_cell(column.cells[number]) for column in columns],
             }
             for number, row in enumerate(rows)

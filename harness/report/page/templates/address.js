@@ -18,12 +18,13 @@ function readAddress() {
   draw();
 }
 
-// With `isStep`, the browser's Back button undoes the change.
+// With `isStep`, the browser's Back button undoes the change. What changes nothing is no step.
 function go(changes, isStep = false) {
-  Object.assign(view, { on: currentVenue().name }, changes);
+  const before = JSON.stringify(Object.assign(view, { on: currentVenue().name }));
+  const after = JSON.stringify(Object.assign(view, opened ? {} : CLOSED, changes)); // forgets a link's row that is gone
   const chosen = Object.entries(view).filter(([name, value]) => value !== DEFAULTS[name]);
   draw();
-  history[isStep ? "pushState" : "replaceState"](null, "", `#${new URLSearchParams(chosen)}`);
+  history[isStep && after !== before ? "pushState" : "replaceState"](null, "", `#${new URLSearchParams(chosen)}`);
 }
 
 function currentVenue() {

@@ -61,6 +61,10 @@ function drawDetail(venue) {
   const isOpen = ({ solution, board }) =>
     solution === view.open && board.problem === view.of && (view.version ? board.version === view.version : !board.outdated);
   const row = (view.open && venue.rows.find(isOpen)) || null;
+  const lacksRow = view.open && !row && `These results have no row for ${view.of} / ${view.open} here. It may have been deleted, or judged under other settings.`;
+  const lacksTab = view.on && view.on !== venue.name && `These results have no tab “${view.on}”, so this is the newest.`;
+  const gone = [lacksTab, lacksRow].filter(Boolean).join(" ");
+  Object.assign($("#gone"), { textContent: gone, hidden: !gone });
   if (row === opened) return;
   opened = row;
   if (!row) return $("#detail").close();

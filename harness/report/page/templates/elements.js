@@ -30,6 +30,7 @@ const digits = (value) => (value >= 99.95 ? whole(value) : value.toPrecision(3))
 const ratio = (value) => `${digits(value)}×`;
 const duration = (us) => (us >= 1e6 ? `${digits(us / 1e6)} s` : us >= 1e3 ? `${digits(us / 1e3)} ms` : `${digits(us)} µs`);
 const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
+const speedupRange = (low, high) => (high > data.widestInterval * low ? "–" : `${digits(low)}–${digits(high)}`);
 const percent = (share) => `${Math.round(100 * share)}%`;
 const pill = (verdict) => element("span", `pill ${verdict}`, verdict);
 

@@ -60,7 +60,7 @@ function groupRow(board) {
 
 function numberCell(className, interval) {
   const [value, low, high] = interval ?? [];
-  const range = low !== undefined && element("small", "", `${digits(low)}–${digits(high)}`);
+  const range = low !== undefined && element("small", "", speedupRange(low, high));
   return element("td", `number ${className}`, interval && ratio(value), range);
 }
 
@@ -100,10 +100,12 @@ function bar(row, scale) {
 }
 
 function entryRow(row, scale) {
+  const link = element("button", "", ...breakable(row.solution));
+  link.dataset.focus = `row ${row.place}`;
   const name = element(
     "td",
     "name",
-    element("button", "", ...breakable(row.solution)),
+    link,
     view.sort !== "rank" && element("small", "", [row.board.problem, ...flags(row.board)].join(" · ")),
     row.reason && element("small", "reason", row.reason),
     row.kernel === "unused" && element("small", "caution", "No kernel of its own"),
@@ -126,7 +128,11 @@ function entryRow(row, scale) {
     numberCell("vs-compile", row.compile),
     floorCell(row),
   );
-  node.onclick = () => go({ open: row.solution, of: row.board.problem, version: row.board.outdated ? row.board.version : "" }, true);
+  node.onclick = (event) => {
+    const selection = getSelection();
+    if (event.target !== link && !selection.isCollapsed && node.contains(selection.anchorNode)) return; // its text is being copied
+    go({ open: row.solution, of: row.board.problem, version: row.board.outdated ? row.board.version : "" }, true);
+  };
   return node;
 }
 
@@ -178,6 +184,7 @@ function drawSolutions(venue) {
     Object.assign($(selector), { disabled: isLast, hidden: all.length <= PAGE_ROWS });
     $(selector).onclick = () => {
       go({ page: String(page + step) });
+      if ($(selector).disabled) $(step > 0 ? "#previous" : "#next").focus({ preventScroll: true });
       $(".filters").scrollIntoView();
     };
   }

@@ -7,6 +7,7 @@ function draw() {
   if (![...document.querySelectorAll("#board [data-sort]")].some((heading) => heading.dataset.sort === view.sort)) view.sort = "rank";
   if (drawn !== (drawn = JSON.stringify({ ...view, ...CLOSED, on: venue.name, width: innerWidth }))) {
     const byModel = view.view === "models";
+    const focus = document.activeElement.dataset.focus; // of a control that is about to be drawn anew
     data.venues.forEach((other, index) => $("#venues").children[index].setAttribute("aria-pressed", other === venue));
     for (const tab of $("#views").children) tab.setAttribute("aria-pressed", (tab.dataset.view === "models") === byModel);
     $("#cpu").hidden = !venue.cpu;
@@ -16,6 +17,7 @@ function draw() {
     drawTotals(venue);
     drawCurve(venue);
     (byModel ? drawModels : drawSolutions)(venue);
+    [...document.querySelectorAll("[data-focus]")].find((node) => node.dataset.focus === focus)?.focus({ preventScroll: true });
   }
   drawDetail(venue);
 }
@@ -37,11 +39,18 @@ function start() {
   }
   const close = (event) => {
     event.preventDefault();
-    go(CLOSED);
+    go(CLOSED, true);
   };
   $("#detail").oncancel = $("#detail form").onsubmit = close;
-  $("#detail").onclose = () => opened && !$("#detail").open && go(CLOSED); // a browser may close it without asking
-  $("#detail").addEventListener("click", (event) => event.target === $("#detail") && close(event));
+  $("#detail").onclose = () => opened && !$("#detail").open && go(CLOSED, true); // a browser may close it without asking
+  // Only a whole click outside closes it: not a selection that ends there, nor the second half of the double click that opened it.
+  const isOutside = ({ clientX: x, clientY: y }) => {
+    const box = $("#detail").getBoundingClientRect();
+    return x < box.left || x > box.right || y < box.top || y > box.bottom;
+  };
+  let beganOutside = false;
+  $("#detail").onpointerdown = (event) => void (beganOutside = isOutside(event));
+  $("#detail").onclick = (event) => void (beganOutside && event.detail === 1 && isOutside(event) && close(event));
   $("#under-the-floor").textContent = data.underTheFloor;
   $("main").hidden = false;
   window.onresize = draw;
