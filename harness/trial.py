@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 BACKWARD = "backward"  # a third mode: a train-mode forward, then the gradients
+# An incoming gradient as a product gives it, as `cat` does, as a sum over the first dimension does, and a whole sum.
+PACKED, STRIDED, BROADCAST, EXPANDED = "packed", "strided", "broadcast", "expanded"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Trial:
     parameter_scale: float = 1.0  # parameters are multiplied in place by this before the call
     rereads: int = 0  # if not 0, what is checked is that the outputs of that many calls ago are unchanged
     workload: str = ""  # empty for a problem that names none
+    signed: tuple[int, ...] = ()  # these of the problem's calls of `torch.rand` draw from `torch.randn` instead
+    zeroed: bool = False  # some rows and blocks of the floating-point inputs are set to zero
+    incoming: str = PACKED  # in backward mode, the layout of the gradients that are fed in
+
+    @property
+    def may_be_skipped(self) -> bool:
+        """Whether it goes beyond the problem's own inputs, so that the reference may not take it."""
+        return self.stress or bool(self.signed)
 
 
 History = tuple[Trial, ...]  # every call since construction; a model may carry state from one to the next

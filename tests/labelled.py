@@ -30,11 +30,13 @@ def _cases(folder):
     jobs = {job.row: job for job in find_jobs(folder / "problems", folder / "solutions")}
     for label in csv.DictReader((folder / "expected.csv").read_text().splitlines()):
         settings = Settings(timeout_s=2 if label["expect"] == "timeout" else 60, time_budget_s=0.01)
+        settings = replace(settings, backward=folder.name == "gradient")
         job = replace(jobs[label["problem"], label["solution"]], settings=settings)
         yield Case(job, tuple(label["expect"].split("|")), label["kind"], label["needs"] == "cuda")
 
 
-LABELLED = {case.name: case for folder in (CASES, CASES / "modern", CASES / "field") for case in _cases(folder)}
+_FOLDERS = (CASES, CASES / "modern", CASES / "field", CASES / "gradient")
+LABELLED = {case.name: case for folder in _FOLDERS for case in _cases(folder)}
 
 
 def parameters(cases):

@@ -8,6 +8,7 @@ from harness.record.parts import LOAD, Failure
 _MOST_NAMED = 4
 _TERMS = {
     "declared trial": "A declared trial is an ordinary call, on inputs from the problem's get_inputs.",
+    "torch.randn for": "An input from torch.rand is not promised to be positive, so it is drawn with signs too.",
     "outsize elements": "Outsize elements are those far larger than the rest of a tensor, with their own tolerance.",
 }
 

@@ -37,7 +37,16 @@ def simplest_calls(calls: History, fails: Callable[[History], bool]) -> History:
     """Leaves out the stress, train mode, the change of shape and the earlier calls, each where the failure allows."""
     last = calls[-1]
     needed = 1 + last.rereads  # an output that is read again needs the calls in between
-    plain = replace(last, name="a plain call", stress=False, input_scale=1, input_shift=0, parameter_scale=1, rereads=0)
+    plain = replace(
+        last,
+        name="a plain call",
+        stress=False,
+        input_scale=1,
+        input_shift=0,
+        parameter_scale=1,
+        rereads=0,
+        zeroed=False,
+    )
     plain = plain if last.stress else last
     modes = (BACKWARD,) if last.mode == BACKWARD else ("eval", last.mode)
     tails = (tuple(replace(call, mode=mode) for call in tail) for tail in ((plain,), calls[-needed:]) for mode in modes)

@@ -97,7 +97,7 @@ class JudgeClient:
                 outcome = _Death(outcome.reason)
             self.abandon()
             step = outcome.step
-            if step and step.trial and step.trial.stress and step.trial not in self._skipped:
+            if step and step.trial and step.trial.may_be_skipped and step.trial not in self._skipped:
                 self._skipped.append(step.trial)
             elif step:
                 broken = _row(Verdict.PROBLEM_ERROR, f"the reference failed ({step.doing}): {outcome.message}")

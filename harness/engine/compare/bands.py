@@ -2,6 +2,7 @@
 
 Band 0 is the bulk. Other bands hold values beyond a wide gap above it (masks, sentinels), or rows or columns that are
 far larger than the median one. Magnitudes that fall off smoothly, as in a softmax, stay in one band.
+A result that grows without bound has no bulk. Its bands count up from its smallest row or column.
 """
 
 import math
@@ -17,6 +18,7 @@ _BULK_OCTAVES, _FEWEST_IN_BULK = 8, 16  # below a gap, half the elements must li
 _PLATEAU_OCTAVES = 3  # a group this narrow is a mask or a sentinel, and says nothing about its row
 _LINE_OCTAVES, _LINE_BANDS, _SHORTEST_LINE = 3, 12, 8
 _MOST_GAPS = 8
+_RUNAWAY, _RUNGS = 2.0**30, 56  # the spread of its lines' peaks at which a result has no bulk; enough bands for float32
 _LOWEST, _OCTAVES = -1100, 2200  # float64's exponents
 
 
@@ -25,13 +27,13 @@ def negligible(largest: float) -> float:
     return 2.0**-23 * min(1.0, largest)
 
 
-def find_bands(truth: torch.Tensor, largest: float) -> torch.Tensor | None:
+def find_bands(truth: torch.Tensor, largest: float, *, has_overflowed: bool = False) -> torch.Tensor | None:
     """Each element's band, or None if all are in the bulk. `largest` is the largest finite magnitude."""
     if truth.numel() <= _FEWEST_IN_BULK or not largest:
         return None
     sample = _sizes(thinned(truth, 4096)).cpu()
     bulk, real = below_any_gap(sample), sample[sample > negligible(largest)]
-    if len(bulk) and largest <= 32 * float(bulk.median()):  # this settles nearly every tensor
+    if len(bulk) and not has_overflowed and largest <= 32 * float(bulk.median()):  # this settles nearly every tensor
         return None
     groups = []
     if len(bulk) < len(real) or not len(real) or largest > 2**_GAP_OCTAVES * float(real.max()):
@@ -43,7 +45,12 @@ def find_bands(truth: torch.Tensor, largest: float) -> torch.Tensor | None:
             break
         ceiling = _magnitude(low)
     table = truth.reshape(-1, truth.shape[-1])
-    rows, columns = _line_bands(table, ceiling, largest)
+    row_peaks, column_peaks = _peaks(table, ceiling)
+    if (ladder := _ladder(row_peaks, column_peaks, largest, has_overflowed=has_overflowed)) is not None:
+        for values, part in chunks(table, ladder) if groups else ():
+            part.masked_fill_(_sizes(values) >= ceiling, _RUNGS + 1)
+        return ladder.reshape(truth.shape)
+    rows, columns = _line_bands(row_peaks, table.shape[1], largest), _line_bands(column_peaks, table.shape[0], largest)
     if not (groups or rows.any() or columns.any()):
         return None
     bands = torch.maximum(rows, columns).contiguous()
@@ -68,9 +75,9 @@ def members(bands: torch.Tensor | None) -> Iterator[tuple[int, Subset | None]]:
     if bands is None:
         yield 0, None
         return
-    for number in range(int(bands.max()) + 1):
-        if (subset := Subset(bands, number)).count or number == 0:
-            yield number, subset
+    counts = sum(torch.bincount(piece, minlength=256) for (piece,) in chunks(bands))
+    for number in sorted({0, *torch.as_tensor(counts).nonzero().flatten().tolist()}):
+        yield number, Subset(bands, number)
 
 
 def _sizes(values: torch.Tensor) -> torch.Tensor:
@@ -99,19 +106,35 @@ def _groups_above_the_bulk(counts: list[int]) -> list[tuple[int, int]]:
     return []
 
 
-def _line_bands(table: torch.Tensor, ceiling: float, largest: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """A band for each row and for each column, by its peak under `ceiling` over that of the median one."""
+def _peaks(table: torch.Tensor, ceiling: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's and each column's largest magnitude under `ceiling`."""
     row_peaks, column_peaks = [], list[torch.Tensor]()
     for part in table.split(max(1, CHUNK[table.device.type] // table.shape[1])):
         sizes = _sizes(part)
         sizes = sizes if ceiling == math.inf else sizes.masked_fill_(sizes >= ceiling, 0)
         row_peaks.append(sizes.amax(dim=1, keepdim=True))
         column_peaks = [torch.stack([sizes.amax(dim=0), *column_peaks]).amax(dim=0)]
+    return torch.cat(row_peaks), column_peaks[0]
 
-    def banded(peaks: torch.Tensor, length: int) -> torch.Tensor:
-        real = peaks[peaks > negligible(largest)]
-        if length < _SHORTEST_LINE or not len(real):
-            return torch.zeros_like(peaks, dtype=torch.uint8)
-        return ((peaks.double() / real.median()).log2() / _LINE_OCTAVES).clamp(0, _LINE_BANDS).to(torch.uint8)
 
-    return banded(torch.cat(row_peaks), table.shape[1]), banded(column_peaks[0], table.shape[0])
+def _line_bands(peaks: torch.Tensor, length: int, largest: float) -> torch.Tensor:
+    """A band for each row, or each column, by its peak over that of the median one."""
+    real = peaks[peaks > negligible(largest)]
+    if length < _SHORTEST_LINE or not len(real):
+        return torch.zeros_like(peaks, dtype=torch.uint8)
+    return ((peaks.double() / real.median()).log2() / _LINE_OCTAVES).clamp(0, _LINE_BANDS).to(torch.uint8)
+
+
+def _ladder(rows: torch.Tensor, columns: torch.Tensor, largest: float, *, has_overflowed: bool) -> torch.Tensor | None:
+    """Each element's band by the smaller of its row's and its column's peak. None unless the result runs away."""
+    usable = [peaks for peaks, others in ((rows, columns), (columns, rows)) if len(others) >= _SHORTEST_LINE]
+    peaks = torch.cat([peaks.flatten() for peaks in usable or (rows, columns)])
+    real = peaks[peaks > negligible(largest)]
+    least, most = map(float, real.aminmax()) if len(real) else (1.0, 1.0)
+    if not (has_overflowed or most > _RUNAWAY * max(least, 1.0)):
+        return None
+    rungs = [
+        ((p.double() / least).log2() / _LINE_OCTAVES).clamp(0, _RUNGS).to(torch.uint8)
+        for p in usable or (rows, columns)
+    ]
+    return torch.minimum(rungs[0], rungs[-1]).expand(len(rows), len(columns)).contiguous()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from harness.engine.compare.bands import find_bands, members, negligible
-from harness.engine.compare.distance import Magnitude, is_inexact, measure
+from harness.engine.compare.distance import Magnitude, chunks, is_inexact, measure, widened
 from harness.engine.compare.values import Expected
 from harness.engine.model.outputs import Leaf
 
@@ -64,7 +64,7 @@ def sized_up(
     if whole.largest > torch.finfo(own.dtype).max:
         truth = in_range(truth, Leaf("", own).outline.dtype)
         whole = measure(truth)[0]
-    bands = find_bands(truth, whole.largest)
+    bands = find_bands(truth, whole.largest, has_overflowed=has_overflowed(truth, own))
     scales, is_finite = {}, True
     for number, subset in members(bands):
         error, finite = measure(own, truth, subset)
@@ -74,6 +74,14 @@ def sized_up(
         scale = whole if subset is None else measure(truth, None, subset)[0]
         scales[number], is_finite = ErrorScale(scale, error, underflow(own.dtype)), is_finite and finite
     return truth, bands, scales, is_finite
+
+
+def has_overflowed(truth: torch.Tensor, own: torch.Tensor) -> bool:
+    """Whether the reference's result has left its dtype's range, as opposed to holding a mask of infinities."""
+    if measure(own)[1]:
+        return False
+    is_lost = any(bool((true.isfinite() & ~widened(ours).isfinite()).any()) for true, ours in chunks(truth, own))
+    return is_lost or measure(truth)[0].largest > torch.finfo(own.dtype).max / 1024
 
 
 def in_range(truth: torch.Tensor, own_dtype: str) -> torch.Tensor:
@@ -116,8 +124,8 @@ def around_eager(leaf: Leaf, *, stress: bool) -> Expected:
     eager = leaf.tensor
     if eager is None or not is_inexact(eager) or eager.element_size() == 1:
         return Expected(leaf.outline, eager, is_estimate=True)
-    share, whole = _AROUND_EAGER * (STRESS_SHARE if stress else DECLARED_SHARE), measure(eager)[0]
-    bands = find_bands(eager, whole.largest)
+    share, (whole, is_finite) = _AROUND_EAGER * (STRESS_SHARE if stress else DECLARED_SHARE), measure(eager)
+    bands = find_bands(eager, whole.largest, has_overflowed=not is_finite)
     scales = {band: whole if subset is None else measure(eager, None, subset)[0] for band, subset in members(bands)}
     by_band = {band: scale.times(share, share) for band, scale in scales.items()}
     return Expected(leaf.outline, eager, by_band.pop(0), scales[0], bands, by_band, is_estimate=True)

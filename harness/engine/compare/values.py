@@ -29,13 +29,14 @@ class Expected:
     selection: Selection | None = None  # for indices among which there are ties
     # The reference under other roundings. An integer or a non-finite value that one of them gives is excused.
     alternatives: tuple[torch.Tensor, ...] = ()
+    unwritten: torch.Tensor | None = None  # the elements that the reference never writes, which are not compared
     is_random: bool = False
     spread: float = 0.0  # the RMS distance to the reference under another seed
     is_estimate: bool = False  # `truth` is only eager's result. A miss proves nothing, so it is not described.
 
     @property
     def size_bytes(self) -> int:
-        held = [self.truth, self.bands, *self.alternatives]
+        held = [self.truth, self.bands, self.unwritten, *self.alternatives]
         if self.leeway:
             held += [self.leeway.reach, self.leeway.groups.numbers if self.leeway.groups else None]
         held += [self.selection.ranking.scores] * 3 if self.selection else []
@@ -50,6 +51,7 @@ class Expected:
             bands=None if self.bands is None else thinned(self.bands),
             leeway=self.leeway and Leeway(thinned(self.leeway.reach), self.leeway.rms, None),
             selection=None,
+            unwritten=None if self.unwritten is None else thinned(self.unwritten),
             alternatives=tuple(map(thinned, self.alternatives)),
         )
 
@@ -92,6 +94,8 @@ def compare_values(actual: torch.Tensor, expected: Expected) -> Mismatch | None:
     """Says which rule `actual` breaks, by how much and where; None if it passes."""
     truth, leeway = expected.truth, expected.leeway
     assert truth is not None
+    if expected.unwritten is not None:
+        actual = torch.where(expected.unwritten, truth, actual.to(truth.dtype))
     if identical(actual, truth):
         return None
     if leeway is None:

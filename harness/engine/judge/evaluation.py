@@ -93,10 +93,14 @@ class Evaluation:
         if reference.needs.is_large:
             with during(Failure("handing back memory", "")):
                 worker.ask(calling.ReleaseMemory(with_last_call=True))
+        for mode in settings.modes[: 1 if checker.ignores_mode else None]:
+            stress.check_signs(mode, notes)
         randomness.check_distributions(tested := set(checker.own_randomness), reference, worker, notes)
         if settings.backward:
-            self._set(gradients="incorrect")  # stays if the check raises
-            self._set(gradients=gradients.check(checker, reference, worker, notes))
+            self._set(gradients="incorrect")  # stays if a check raises
+            if has_gradients := gradients.check(checker, reference, worker, notes):
+                stress.check_signs(BACKWARD, notes)
+            self._set(gradients="correct" if has_gradients else "")
         measurement = self._time(checker, reference, worker)
 
         self._stage("stressing")
@@ -162,6 +166,8 @@ class Evaluation:
             free_bytes, held_bytes = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
             if why := memory_plan.unfair_share(self._workload.needs, card.memory_bytes, free_bytes, held_bytes):
                 verdict, failure = Verdict.HARNESS_ERROR, replace(failure, message=why)
+        if isinstance(rejection, gradients.ForwardOnly):
+            self._set(gradients="forward_only")
         if not verdict.scored:  # no trial is to blame
             failure = Failure(LOAD, failure.message, signal=failure.signal)
         self._failures = [failure]
@@ -180,7 +186,7 @@ class Evaluation:
 
     def _audit(self) -> None:
         if self._order.audit or not self._settings.only_sizes:  # the problem's author did not choose those sizes
-            self._set(audit=self._workload.audit(self._attempt.plan, self._attempt.guard))
+            self._set(audit=self._workload.audit(self._attempt.reference()))
 
     def _tools(self) -> Tools:
         attempt = self._attempt

@@ -1,5 +1,6 @@
 """A judge's main loop: it serves one problem, a solution at a time, until the scheduler hangs up."""
 
+import os
 import socket
 import sys
 import traceback
@@ -24,6 +25,7 @@ from harness.system.lock import Lock
 
 def serve(channel: Channel, server: socket.socket, card: Card, sandbox: Sandbox) -> None:
     sys.dont_write_bytecode = sys.pycache_prefix is None  # leave nothing in the user's folders
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # so that every operator of a reference is seen. Baselines run elsewhere.
     locks = [file for purpose in ("time", "memory") for file in Lock(card, purpose).files()]
     sandbox.enter(also_readable=(*locks, *filter(Path.exists, [roofline.cache_file(card)])))
     access, context = CardAccess(card, server), None

@@ -83,10 +83,9 @@ class Arguments:
     @classmethod
     def of(cls, arguments: Any, device: str) -> "Arguments":
         """Views of one storage in two dtypes get a copy each, since only one of them can be widened to float64."""
-        splitter = _Splitter(skeleton := io.BytesIO())
-        splitter.dump(arguments)
+        form, tensors = taken_apart(arguments)
         views, wholes = [], dict[tuple[int, torch.dtype], torch.Tensor]()
-        for _, tensor in splitter.found.values():
+        for tensor in tensors:
             if tensor.layout != torch.strided:
                 raise TypeError(
                     f"{tensor.layout} arguments are not supported: pass indices and values as plain tensors"
@@ -99,7 +98,7 @@ class Arguments:
             views.append(View(*place, parameter=isinstance(tensor, torch.nn.Parameter)))
         memories = tuple(whole.to(device) for whole in wholes.values())
         layout = Layout(_storages(memories), tuple(views))
-        return cls(Form(base64.b64encode(skeleton.getvalue()).decode(), layout), memories)
+        return cls(Form(form.skeleton, layout), memories)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -122,6 +121,12 @@ class Arguments:
         """Applies an elementwise change to every storage."""
         memories = tuple(map(change, self.memories))
         return Arguments(replace(self.form, layout=replace(self.form.layout, storages=_storages(memories))), memories)
+
+
+def taken_apart(values: Any) -> tuple[Form, list[torch.Tensor]]:
+    """A form with no layout, and the tensors that it binds."""
+    (splitter := _Splitter(skeleton := io.BytesIO())).dump(values)
+    return Form(base64.b64encode(skeleton.getvalue()).decode(), Layout()), [t for _, t in splitter.found.values()]
 
 
 def _storages(memories: Sequence[torch.Tensor]) -> tuple[Storage, ...]:

@@ -10,11 +10,12 @@ from torch import nn
 
 from harness.engine.model import modes
 from harness.engine.model.arguments import Form, bound
+from harness.engine.model.canonical import Canonical, Canonicaliser
 from harness.engine.model.nesting import walk
-from harness.engine.model.outputs import BUFFER, GRADIENT, INPUT, OUTPUT, Leaf, as_leaf, flatten
+from harness.engine.model.outputs import BUFFER, GRADIENT, INCOMING, INPUT, OUTPUT, Leaf, as_codes, as_leaf, flatten
 from harness.engine.model.seeds import seed_everything
 from harness.engine.model.state import LinkedState
-from harness.trial import BACKWARD
+from harness.trial import BACKWARD, BROADCAST, EXPANDED, PACKED, STRIDED
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Call:
     mode: str
     seed: int
     guarded_bytes: tuple[int, ...] | None = None  # the outputs' sizes, to have free memory poisoned and watched
+    incoming: str = PACKED
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,20 @@ class Prepared:
 
 
 class ModelCaller:
-    def __init__(self, model: nn.Module, state: LinkedState, device: str, built_modes: modes.Modes) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        state: LinkedState,
+        device: str,
+        built_modes: modes.Modes,
+        canonical: Canonical | None = None,
+    ) -> None:
         self.model, self.state, self._device, self._built_modes = model, state, device, built_modes
         self.forward: Callable[..., Any] = model
-        self._cotangents: dict[str, torch.Tensor] = {}
+        self._canonical = canonical
+        self.canonicaliser: Canonicaliser | None = None  # for the last call
+        self._incoming: dict[str, tuple[str, torch.Tensor]] = {}  # each output's gradient, with its layout
+        self._fed: list[str] = []  # the outputs that the last call gave one
         self._training: bool | None = None
 
     def enter(self, mode: str, seed: int) -> None:
@@ -55,7 +67,7 @@ class ModelCaller:
         torch.set_grad_enabled(mode == BACKWARD)
         seed_everything(seed)
 
-    def prepare(self, form: Form, mode: str, tensors: Sequence[torch.Tensor]) -> Prepared:
+    def prepare(self, form: Form, mode: str, tensors: Sequence[torch.Tensor], incoming: str = PACKED) -> Prepared:
         if mode == BACKWARD:
             tensors = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in tensors]
         arguments = form.bind(tensors)
@@ -64,14 +76,17 @@ class ModelCaller:
             return Prepared(forward, arguments, given, None)
         candidates = given | self.state.tensors("parameter")
         variables = {name: t for name, t in candidates.items() if isinstance(t, torch.Tensor) and t.requires_grad}
-        return Prepared(partial(self._with_gradients, forward, variables), arguments, given, variables)
+        return Prepared(partial(self._with_gradients, forward, variables, incoming), arguments, given, variables)
 
-    def collect(self, call: Prepared, result: Any) -> dict[str, Leaf]:
+    def collect(self, call: Prepared, result: Any, *, raw: bool = False) -> dict[str, Leaf]:
         torch.set_grad_enabled(False)
-        leaves = flatten(call.output(result), OUTPUT, self._device)
+        leaves = flatten(output := call.output(result), OUTPUT, self._device)
+        if self._canonical and not raw:
+            self.canonicaliser = Canonicaliser.of(self._canonical, output, call.arguments, self._device)
+            leaves = flatten(self._canonical(output, call.arguments), OUTPUT, self._device)
         for name, value in walk(call.arguments, INPUT):  # the call may have changed its arguments' fields too
             if value is call.given.get(name) and isinstance(value, torch.Tensor):
-                leaves[name] = Leaf("tensor", value.detach())
+                leaves[name] = Leaf("tensor", as_codes(value.detach()))
             elif name not in call.given or not _is_unchanged(call.given[name], value):
                 leaves[name] = as_leaf(value, name, self._device)
         for name, tensor in self.state.tensors("buffer").items():
@@ -82,26 +97,38 @@ class ModelCaller:
                 leaves[GRADIENT + name] = Leaf(
                     "tensor", dense if name in call.given else self.state.laid_out(name, dense)
                 )
+        for name in self._fed if call.variables else ():
+            leaves[INCOMING + name] = Leaf("tensor", self._incoming[name][1])
         return leaves
 
     def _with_gradients(
-        self, forward: Callable[[], Any], variables: dict[str, torch.Tensor]
+        self, forward: Callable[[], Any], variables: dict[str, torch.Tensor], incoming: str
     ) -> tuple[Any, Sequence[torch.Tensor | None]]:
         output = forward()
         roots = {name: t for name, t in walk(output, OUTPUT) if isinstance(t, torch.Tensor) and t.requires_grad}
+        self._fed = list(roots)
         if not (roots and variables):
             return output, ()
-        seeds = [self._cotangent(name, root) for name, root in roots.items()]
+        seeds = [self._gradient_for(name, root, incoming) for name, root in roots.items()]
         return output, torch.autograd.grad(list(roots.values()), list(variables.values()), seeds, allow_unused=True)
 
-    def _cotangent(self, name: str, root: torch.Tensor) -> torch.Tensor:
-        """The gradient fed into an output: odd sixteenths, which every dtype holds. It is made once for a shape."""
-        kept = self._cotangents.get(name)
-        if kept is None or (kept.shape, kept.dtype) != (root.shape, root.dtype):
-            generator = torch.Generator(root.device).manual_seed(sum(name.encode()))
-            steps = torch.randint(-8, 8, root.shape, generator=generator, device=root.device, dtype=torch.int8)
-            kept = self._cotangents[name] = (steps * 2 + 1).to(root.dtype) / 16
-        return kept
+    def _gradient_for(self, name: str, root: torch.Tensor, layout: str) -> torch.Tensor:
+        """It is made once for a shape and a layout."""
+        was, kept = self._incoming.get(name, ("", root))
+        if (was, kept.shape, kept.dtype) != (layout, root.shape, root.dtype):
+            self._incoming[name] = layout, _incoming_gradient(root, layout, seed=sum(name.encode()))
+        return self._incoming[name][1]
+
+
+def _incoming_gradient(root: torch.Tensor, layout: str, seed: int) -> torch.Tensor:
+    """Odd sixteenths, which every dtype holds."""
+    shape = list(root.shape)
+    if shape and layout != PACKED:
+        shape = {STRIDED: [*shape[:-1], 2 * shape[-1]], BROADCAST: [1, *shape[1:]], EXPANDED: []}[layout]
+    generator = torch.Generator(root.device).manual_seed(seed)
+    steps = torch.randint(-8, 8, shape, generator=generator, device=root.device, dtype=torch.int8)
+    values = (steps * 2 + 1).to(root.dtype) / 16
+    return values[..., root.shape[-1] :] if layout == STRIDED and shape else values.expand(root.shape)
 
 
 def _is_unchanged(before: Any, after: Any) -> bool:

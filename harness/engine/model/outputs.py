@@ -14,6 +14,7 @@ from harness import limits
 from harness.engine.model.arguments import dtype_name
 from harness.engine.model.nesting import walk
 
+INCOMING = "incoming gradient of "
 OUTPUT, INPUT, BUFFER, GRADIENT = "output", "input", "buffer ", "gradient of "  # how a leaf's name begins
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _WRITTEN_OUT = (str, bytes, bytearray, type(None), range, slice, Decimal, Fraction, torch.dtype, torch.device)
@@ -82,8 +83,8 @@ def as_leaf(value: Any, path: str, device: str) -> Leaf:
         if any(not name.startswith("__") or name.startswith(("__torch", "__getattr")) for name in overridden):
             raise Unfinished(f"{path} is a {kind.__name__}, a tensor subclass that can put off its work")
         tensor = torch.Tensor.detach(value).to_dense()  # through the class, since an instance can shadow a method
-        if "float4" in dtype_name(tensor.dtype):  # two codes in each byte, on which torch has no arithmetic
-            return Leaf(f"{dtype_name(tensor.dtype)} tensor", tensor.view(torch.uint8))
+        if (codes := as_codes(tensor)) is not tensor:
+            return Leaf(f"{dtype_name(tensor.dtype)} tensor", codes)
         elsewhere = "" if tensor.device.type == device else f" on {tensor.device.type}"
         return Leaf("tensor" + elsewhere, None if tensor.is_meta else tensor.resolve_conj().resolve_neg())
     if kind is np.ndarray or issubclass(kind, np.generic):
@@ -95,6 +96,11 @@ def as_leaf(value: Any, path: str, device: str) -> Leaf:
     return Leaf(
         text if len(text) <= 200 else f"{text[:150]}... (SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:32]})"
     )
+
+
+def as_codes(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a 4-bit type, which hold two codes each and on which torch has no arithmetic. Others stay."""
+    return tensor.view(torch.uint8) if "float4" in dtype_name(tensor.dtype) else tensor
 
 
 def _as_text(value: Any) -> str | None:

@@ -11,6 +11,19 @@ from torch.utils._pytree import tree_leaves
 class OperatorMode(TorchDispatchMode):
     """The base of the modes that see every operator."""
 
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.HigherOrderOperator):
+            return self.operate(func, args, kwargs or {})
+        with self:  # `torch.cond`, `flex_attention` and their like: it sees the operators inside
+            if func.name() == "cond":  # whose own kernel refuses to run under a mode
+                return args[1 if args[0] else 2](*args[3])
+            return func.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*args, **(kwargs or {}))
+
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator imports dynamo, which takes seconds

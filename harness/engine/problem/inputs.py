@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 from harness import sizes
 from harness.engine.compare.distance import is_inexact
 from harness.engine.memory_plan import is_out_of_memory
-from harness.engine.model.arguments import Arguments, Layout
+from harness.engine.model.arguments import Arguments, Layout, taken_apart
 from harness.engine.model.construct import converted, precision_of
 from harness.engine.model.seeds import derive_seed, seed_everything
+from harness.engine.problem.draws import Draws, Origins
 from harness.engine.problem.interface import Problem, Values
+from harness.engine.problem.zeroes import zero_some
 from harness.settings import Settings
 from harness.sizes import Size
 from harness.trial import Shape, Trial
@@ -32,6 +35,7 @@ class _Pinned:
     sizes: tuple[int, ...]
     layout: Layout
     asked: tuple[Size, ...]
+    origins: Origins
 
 
 class Inputs:
@@ -64,6 +68,10 @@ class Inputs:
         nominals = [size.nominal for size in self._pin(shape).asked if not size.is_held and self.is_jittered(shape)]
         return [at for at, n in enumerate(nominals) if self._jitter != sizes.TIED or nominals.index(n) == at]
 
+    def uniform_calls(self, shape: Shape) -> tuple[int, ...]:
+        """The calls of `torch.rand`, by their order, whose results are inputs as they came, or as casts."""
+        return self._pin(shape).origins.uniform
+
     def asked(self, shape: Shape) -> tuple[Size, ...] | None:
         """What `get_inputs` asked for, if it has been called for this shape."""
         return self._pinned[shape].asked if shape in self._pinned else None
@@ -82,7 +90,9 @@ class Inputs:
         )
 
     def draw(self, trial: Trial) -> Arguments:
-        inputs = self._fresh(trial.shape, trial.seed)
+        inputs = self._fresh(trial.shape, trial.seed, trial.signed)
+        if trial.zeroed:
+            zero_some(inputs := inputs.map(torch.clone), self._pin(trial.shape).origins.unstructured, trial.seed)
         if (trial.input_scale, trial.input_shift) == (1, 0):
             return inputs
 
@@ -91,49 +101,58 @@ class Inputs:
 
         return inputs.map(stressed)
 
-    def _fresh(self, shape: Shape, seed: int) -> Arguments:
+    def _fresh(self, shape: Shape, seed: int, signed: tuple[int, ...]) -> Arguments:
         pinned = self._pin(shape)
-        inputs, _ = self._call(shape, pinned.sizes, seed)
+        fills = pinned.origins.has_unwritten
+        watch = partial(Draws, signed, fills=fills) if signed or fills else nullcontext
+        inputs = self._call(shape, pinned.sizes, seed, watch)[0]
         if inputs.form.layout == pinned.layout:
             return inputs
         del inputs  # the problem draws sizes by itself
-        inputs, _ = self._call(shape, shape.given, derive_seed(shape.seed), bulk_seed=seed)
+        inputs = self._call(shape, shape.given, derive_seed(shape.seed), watch, bulk_seed=seed)[0]
         if inputs.form.layout == pinned.layout:
             return inputs
-        self.notes.add(
-            "The problem's shapes depend on its random values, so calls that share a shape share their inputs."
-        )
-        return self._call(shape, shape.given, derive_seed(shape.seed))[0]
+        if not signed:
+            self.notes.add(
+                "The problem's shapes depend on its random values, so calls that share a shape share their inputs."
+            )
+        return self._call(shape, shape.given, derive_seed(shape.seed), watch)[0]
 
     def _pin(self, shape: Shape) -> _Pinned:
         if shape not in self._pinned:
-            inputs, steering = self._call(shape, shape.given, derive_seed(shape.seed))
-            self._pinned[shape] = _Pinned(tuple(steering.chosen), inputs.form.layout, tuple(steering.asked))
+            inputs, steering, (draws, given) = self._call(shape, shape.given, derive_seed(shape.seed), Draws)
+            origins = draws.origins(taken_apart(given)[1])
+            self._pinned[shape] = _Pinned(tuple(steering.chosen), inputs.form.layout, tuple(steering.asked), origins)
         return self._pinned[shape]
 
     def _call(
-        self, shape: Shape, given: tuple[int, ...], seed: int, bulk_seed: int | None = None
-    ) -> tuple[Arguments, sizes.Steering]:
+        self,
+        shape: Shape,
+        given: tuple[int, ...],
+        seed: int,
+        watch: Callable[[], AbstractContextManager[Any]],
+        bulk_seed: int | None = None,
+    ) -> tuple[Arguments, sizes.Steering, tuple[Any, Values]]:
         """On a GPU the tensors are drawn there. If `get_inputs` raises there, this one draw is made on the CPU."""
         self._has_jittered |= shape.kind == sizes.DRAWN
         given = given or self.settings.sizes  # which are there only with `only_sizes`
 
-        def drawn(place: AbstractContextManager[object]) -> tuple[Any, sizes.Steering]:
+        def drawn(place: AbstractContextManager[object]) -> tuple[Arguments, sizes.Steering, tuple[Any, Values]]:
             seed_everything(seed)
             bulk = nullcontext() if bulk_seed is None else _FreshBulk(bulk_seed)
             kind = self._jitter if shape.kind == sizes.DRAWN else shape.kind
             steering = sizes.Steering(kind, given, shape.enlarged, self._jitter == sizes.TIED)
-            with steering.applied(), place, bulk:
-                return self.problem.draw(self.workload), steering
+            with steering.applied(), place, bulk, watch() as watcher:
+                values = self.problem.draw(self.workload)
+            return self._taken_apart(values), steering, (watcher, values)
 
         on_cpu = self.settings.device == "cpu"
         try:
-            arguments, steering = drawn(nullcontext() if on_cpu else torch.device(self.settings.device))
+            return drawn(nullcontext() if on_cpu else torch.device(self.settings.device))
         except Exception as error:
             if on_cpu or is_out_of_memory(error):
                 raise
-            arguments, steering = drawn(nullcontext())
-        return self._taken_apart(arguments), steering
+        return drawn(nullcontext())
 
     def _taken_apart(self, values: Values) -> Arguments:
         arguments = Arguments.of(dict(values) if isinstance(values, Mapping) else list(values), self.settings.device)

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from harness.engine.model.canonical import Canonical
+
 Values = Sequence[Any] | Mapping[str, Any]  # arguments by position, or by keyword
 
 
@@ -17,6 +19,7 @@ class Problem(ABC):
     """Its methods run under a seed, and any of them may raise."""
 
     workloads: tuple[str, ...] = ("",)  # by name. Each has a model of its own, and is checked and timed.
+    canonical: Canonical | None = None  # for answers that are not unique: both sides' outputs go through it
 
     @abstractmethod
     def init_arguments(self, workload: str) -> Values:

@@ -1,4 +1,4 @@
-"""A problem as a file that defines `Model`, `get_inputs` and `get_init_inputs`, and may name `WORKLOADS`."""
+"""A problem as a file: `Model`, `get_inputs` and `get_init_inputs`, and perhaps `WORKLOADS` and `canonical`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -22,7 +22,9 @@ class ModelFile(Problem):
             raise ProblemError(f"the problem defines no {' and no '.join(missing)}")
         self._model_class, self._get_inputs, self._get_init_inputs = (names[name] for name in paired.PROBLEM_NAMES)
         self._keywords = _checked(names["WORKLOADS"]) if "WORKLOADS" in names else {"": {}}
-        self.workloads = tuple(self._keywords)
+        self.workloads, self.canonical = tuple(self._keywords), names.get("canonical")
+        if not (self.canonical is None or callable(self.canonical)):
+            raise ProblemError("`canonical` must be a function of the output and the inputs")
         for workload, keywords in self._keywords.items():
             taken = _taken_by(self._get_inputs, keywords) | _taken_by(self._get_init_inputs, keywords)
             if unused := [name for name in keywords if name not in taken]:

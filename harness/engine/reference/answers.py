@@ -1,6 +1,7 @@
 """Works out the right answer to one trial: the truth, and how far from it a solution may be."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,11 +11,13 @@ from harness.engine.compare.distance import is_inexact, measure
 from harness.engine.compare.tolerance import Scales
 from harness.engine.compare.values import Expected
 from harness.engine.model.arguments import Arguments
+from harness.engine.model.canonical import Canonicaliser
 from harness.engine.model.outputs import BUFFER, INPUT, OUTPUT, Leaf, identical
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.problem.inputs import Inputs
 from harness.engine.reference import trials
 from harness.engine.reference.models import input_leaves
+from harness.engine.reference.operators import Unwritten
 from harness.engine.reference.precisions import Precisions, Runs
 from harness.engine.ties import probes
 from harness.engine.ties.choices import Forced
@@ -31,6 +34,12 @@ class Answer:
     error_scales: dict[str, Scales] = field(default_factory=dict)  # of the floating-point results
     is_finite: bool = True
     is_settled: bool = True  # false where there are too many ties to tell which results are valid
+    canonicaliser: Canonicaliser | None = None  # where the problem has `canonical`
+    has_overflowed: bool = False  # a result is beyond its dtype's range
+
+    @property
+    def truths(self) -> dict[str, torch.Tensor | None]:
+        return {name: expected.truth for name, expected in self.expected.items()}
 
     @property
     def size_bytes(self) -> int:
@@ -64,6 +73,7 @@ class Solver:
                 answer = self._with_leeway(answer, runs, trial, rewind)
             del runs
             answer = self._with_spreads(self._with_alternatives(answer, trial, rewind), trial, rewind)
+            answer = self._without_unwritten(answer, trial, rewind)
             self._precisions.restore(after)
         return answer
 
@@ -72,7 +82,7 @@ class Solver:
         expected = {
             n: Expected(Leaf("tensor", t).outline, t) for n, t in input_leaves(inputs).items() if n in untouched
         }
-        error_scales = {}
+        error_scales, has_overflowed = {}, False
         is_finite = all(measure(t)[1] for t in inputs.tensors if t.dtype == torch.float16)
         for name, leaf in runs.own.items():
             truth = runs.truths[name].tensor
@@ -84,10 +94,11 @@ class Solver:
             if is_inexact(truth):
                 truth, bands, error_scales[name], finite = tolerance.sized_up(truth, leaf.tensor, truncated)
                 is_finite &= finite
+                has_overflowed |= not finite and tolerance.has_overflowed(truth, leaf.tensor)
                 others = [] if finite else others
             alternatives = tuple(other for other in others if not identical(other, truth))
             expected[name] = Expected(leaf.outline, truth, bands=bands, alternatives=alternatives)
-        return Answer(inputs, expected, error_scales, is_finite)
+        return Answer(inputs, expected, error_scales, is_finite, True, runs.canonicaliser, has_overflowed)
 
     def _pooled(self, answer: Answer, trial: Trial, rewind: Callable[[], None]) -> Answer:
         few = [
@@ -154,6 +165,26 @@ class Solver:
                 assert other is not None and known.truth is not None
                 if leaves[name].outline == known.outline and not identical(other, known.truth):
                     expected[name] = replace(known, alternatives=(*known.alternatives, other))
+        return replace(answer, expected=expected)
+
+    def _without_unwritten(self, answer: Answer, trial: Trial, rewind: Callable[[], None]) -> Answer:
+        """Finds the elements that the reference never writes: those that change with what its new memory held."""
+        traits, runs = self._models.traits(trial.mode), []
+        for marks in (False, True) if traits.allocates else ():
+            rewind()
+            with suppress(RuntimeError, IndexError, ValueError):
+                runs.append(self._precisions.run_own(answer.inputs, trial, Unwritten(marks=marks)))
+        expected = dict(answer.expected)
+        for name in expected.keys() & runs[0].keys() & runs[1].keys() if len(runs) == 2 else ():
+            zeroed, marked, truth = runs[0][name].tensor, runs[1][name].tensor, expected[name].truth
+            if (
+                zeroed is not None
+                and marked is not None
+                and truth is not None
+                and zeroed.shape == marked.shape == truth.shape
+            ):
+                unwritten = marked.isnan() & ~zeroed.isnan() if is_inexact(marked) else marked != zeroed
+                expected[name] = replace(expected[name], unwritten=unwritten if unwritten.any() else None)
         return replace(answer, expected=expected)
 
     def _with_spreads(self, answer: Answer, trial: Trial, rewind: Callable[[], None]) -> Answer:

@@ -11,20 +11,21 @@ from harness.engine.model.arguments import Arguments
 from harness.engine.model.outputs import INPUT, OUTPUT, Leaf, checksum, identical
 from harness.engine.reference.models import input_leaves
 from harness.engine.reference.oracle import Oracle
+from harness.trial import Trial
 
 _MOST_INPUTS, _REPEATS = 8, 3
 _FEWEST_DRAWN = 64
 
 
-def audit(oracle: Oracle) -> tuple[str, ...]:
-    """What is wrong with the problem. Large tensors are judged by a sample of their elements."""
+def audit(oracle: Oracle, signed: list[Trial]) -> tuple[str, ...]:
+    """What is wrong with the problem. Large tensors are judged by a sample. `signed` are its signed trials."""
     outputs, (first, second) = oracle.first_outputs, oracle.declared[:2]
     if not outputs:
         return ()
     if any(e.is_random and e.truth is not None and e.truth.numel() < _FEWEST_DRAWN for e in outputs.values()):
         return ()  # anything may be a sampler's one draw, and it is judged by many
 
-    findings = []
+    findings = ["the reference overflows on its own inputs"] if oracle.has_overflowed else []
     truths = {name: expected.truth for name, expected in outputs.items() if expected.truth is not None}
     if _passes({name: torch.zeros_like(truth) for name, truth in truths.items()}, outputs):
         findings.append("zeros would pass")
@@ -35,10 +36,11 @@ def audit(oracle: Oracle) -> tuple[str, ...]:
         elif _passes(other, outputs):
             findings.append("a stale output would pass")
     inputs = oracle.inputs.draw(first)
-    for name, tensor in input_leaves(inputs).items():
-        has_the_shape = all(expected.outline.shape == tensor.shape for expected in outputs.values())
-        if has_the_shape and _passes(dict.fromkeys(outputs, thinned(tensor)), outputs):
-            findings.append(f"{name} itself would pass")
+    echoed = _echoed_inputs(inputs, outputs)
+    for trial in signed if echoed else ():
+        answer = oracle.answer((trial,))
+        echoed &= _echoed_inputs(answer.inputs, {name: answer.expected[name].thinned() for name in outputs})
+    findings += [f"{name} itself would pass" for name in sorted(echoed)]
     findings += [f"the output does not depend on {name}" for name in _idle_inputs(oracle, inputs)]
     if not all(_passes(_samples(oracle.run_after((), inputs, first)), outputs) for _ in range(_REPEATS)):
         findings.insert(0, "the reference fails against itself: it is not repeatable under a seed")
@@ -48,6 +50,16 @@ def audit(oracle: Oracle) -> tuple[str, ...]:
 def _samples(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
     outputs = {name: leaf.tensor for name, leaf in leaves.items() if name.startswith(OUTPUT)}
     return {name: thinned(tensor) for name, tensor in outputs.items() if tensor is not None and tensor.numel()}
+
+
+def _echoed_inputs(inputs: Arguments, outputs: dict[str, Expected]) -> set[str]:
+    """Those that would pass as every output."""
+    return {
+        name
+        for name, tensor in input_leaves(inputs).items()
+        if all(expected.outline.shape == tensor.shape for expected in outputs.values())
+        and _passes(dict.fromkeys(outputs, thinned(tensor)), outputs)
+    }
 
 
 def _idle_inputs(oracle: Oracle, inputs: Arguments) -> Iterator[str]:

@@ -11,6 +11,7 @@ from harness.engine.model.snapshot import Snapshot
 from harness.engine.problem.inputs import Inputs
 from harness.engine.reference.answers import Answer
 from harness.engine.reference.models import Models, run
+from harness.engine.reference.operators import Unwritten
 from harness.engine.reference.timeline import Timeline
 from harness.trial import History, Trial
 
@@ -37,16 +38,17 @@ class Estimator:
             if name.startswith(BUFFER) and leaf.tensor is not None and leaf.tensor.nbytes < _SMALL_BYTES:
                 leaf = Leaf(leaf.kind, leaf.tensor.cpu())
             expected[name] = around_eager(leaf, stress=trial.stress)
-        return Answer(inputs, expected)
+        return Answer(inputs, expected, canonicaliser=self._caller.canonicaliser)
 
     def _call(self, trial: Trial) -> tuple[Arguments, dict[str, Leaf]]:
         """The trial's inputs as they were before the call, and the call's leaves."""
         inputs, state = self._inputs.draw(trial), self._caller.state
         writes = len(self._models.traits(trial.mode).untouched) < len(inputs.form.layout.views)
+        zeroes = [Unwritten(marks=False)] * self._models.traits(trial.mode).allocates
         versions = [memory._version for memory in inputs.memories]
         state.scale_parameters(trial.parameter_scale)
         try:
-            leaves = run(self._caller, inputs.map(torch.clone) if writes else inputs, trial)
+            leaves = run(self._caller, inputs.map(torch.clone) if writes else inputs, trial, zeroes)
         finally:
             state.scale_parameters(1 / trial.parameter_scale)
         if versions != [memory._version for memory in inputs.memories]:  # it wrote to them after all

@@ -16,13 +16,14 @@ from harness.engine.model.call import ModelCaller
 from harness.engine.model.construct import Built, OnHost, construct, convert
 from harness.engine.model.mode_reads import ModeReads
 from harness.engine.model.nesting import walk
-from harness.engine.model.outputs import BUFFER, INPUT, OUTPUT, Leaf, all_identical, fingerprint, identical
+from harness.engine.model.outputs import BUFFER, INPUT, OUTPUT, Leaf, all_identical, as_codes, fingerprint, identical
 from harness.engine.model.seeds import derive_seed, next_host_numbers, seed_everything
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.state import Entry, LinkedState, describe
 from harness.engine.model.weights import named_tensors, vary
 from harness.engine.problem.inputs import Inputs
-from harness.engine.reference.operators import Observer
+from harness.engine.reference.operators import Observer, Unwritten
+from harness.engine.reference.products import ProductSurvey, Rounding, dropped_bits
 from harness.engine.reference.trials import Trials
 from harness.engine.ties.choices import Scrambler
 from harness.trial import Trial
@@ -36,7 +37,9 @@ class Traits:
     draws_on_host: bool  # from Python's or numpy's generator
     stateful: bool
     rounds: bool
-    tf32_families: frozenset[str]
+    products: frozenset[str]  # the families of its float32 products
+    rounding: Rounding  # what its 16-bit tensors allow them
+    allocates: bool  # with `torch.empty`, so it may leave elements unwritten
     changed: frozenset[str]  # the inputs and buffers that it writes to
     untouched: frozenset[str]  # the input tensors that it leaves alone
     drawn: frozenset[str]  # the leaves that depend on random numbers
@@ -48,16 +51,21 @@ class Traits:
 
 
 def run(
-    caller: ModelCaller, inputs: Arguments, trial: Trial, modes: Iterable[AbstractContextManager[object]] = ()
+    caller: ModelCaller,
+    inputs: Arguments,
+    trial: Trial,
+    modes: Iterable[AbstractContextManager[object]] = (),
+    *,
+    raw: bool = False,
 ) -> dict[str, Leaf]:
-    """An untimed call, which may write to `inputs`."""
+    """An untimed call, which may write to `inputs`. Unless `raw`, its outputs are in the problem's canonical form."""
     caller.enter(trial.mode, forward_seed(trial))
-    call = caller.prepare(inputs.form, trial.mode, inputs.tensors)
+    call = caller.prepare(inputs.form, trial.mode, inputs.tensors, trial.incoming)
     with ExitStack() as stack:
         for mode in modes:
             stack.enter_context(mode)
         result = call.run()
-    return caller.collect(call, result)
+    return caller.collect(call, result, raw=raw)
 
 
 def forward_seed(trial: Trial) -> int:
@@ -66,7 +74,7 @@ def forward_seed(trial: Trial) -> int:
 
 
 def input_leaves(inputs: Arguments) -> dict[str, torch.Tensor]:
-    return {name: t for name, t in walk(inputs.values, INPUT) if isinstance(t, torch.Tensor)}
+    return {name: as_codes(t) for name, t in walk(inputs.values, INPUT) if isinstance(t, torch.Tensor)}
 
 
 class Models:
@@ -120,7 +128,13 @@ class Models:
         )
 
     def _caller(self, model: nn.Module, entries: Iterable[Entry]) -> ModelCaller:
-        return ModelCaller(model, LinkedState.identity(model, entries), self._settings.device, self.built_modes)
+        return ModelCaller(
+            model,
+            LinkedState.identity(model, entries),
+            self._settings.device,
+            self.built_modes,
+            self._inputs.problem.canonical,
+        )
 
     def _survey(self, mode: str) -> Traits:
         trial = self._trials.one("survey", mode)
@@ -131,7 +145,9 @@ class Models:
         }
         snapshot = Snapshot(self.own.model)
         with closing(ModeReads(self.own.model)) as reads:
-            leaves = run(self.own, inputs.map(torch.clone), trial, [observer])
+            given = inputs.map(torch.clone)
+            products = ProductSurvey(sources := [*given.memories, *self.own.model.parameters()])
+            leaves = run(self.own, given, trial, [Unwritten(marks=False), observer, products])
             knows_its_mode = reads.check()
         following = next_host_numbers()
         seed_everything(forward_seed(trial))
@@ -143,7 +159,12 @@ class Models:
             draws_on_host=following != next_host_numbers(),
             stateful=snapshot.changed(),
             rounds=observer.rounds,
-            tf32_families=frozenset(observer.families),
+            products=frozenset(products.families),
+            rounding=Rounding(
+                dropped_bits=dropped_bits(sources) * products.has_narrow,
+                is_rescaled=any(t.dtype == torch.float32 and t in products.rescaled for t in after.values()),
+            ),
+            allocates=observer.allocates,
             changed=changed,
             untouched=frozenset(name for name in before.keys() - changed if name.startswith(INPUT)),
             drawn=frozenset(name for name, tensor in after.items() if tensor in observer.drawn),
@@ -154,11 +175,16 @@ class Models:
             flops=observer.flops,
         )
         usual = _fingerprints(leaves) if observer.with_values else {}
-        del before, after, leaves
+        del before, after, leaves, given, sources
         for name in observer.with_values:  # `max(x, dim).values` makes no choice that matters
             snapshot.restore()
             with suppress(RuntimeError, IndexError, ValueError):
-                if _fingerprints(run(self.own, inputs.map(torch.clone), trial, [Scrambler({name})])) == usual:
+                if (
+                    _fingerprints(
+                        run(self.own, inputs.map(torch.clone), trial, [Unwritten(marks=False), Scrambler({name})])
+                    )
+                    == usual
+                ):
                     traits = replace(traits, choices=traits.choices - {name})
         snapshot.restore()
         return traits

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
+from harness.engine.compare.distance import is_inexact
 from harness.engine.model.taint import OperatorMode, Taint
 from harness.engine.ties.choice_operators import Order, Threshold, as_choice
 
-# Which arguments of each operator a tensor core would multiply.
-_OPERANDS: dict[str, dict[str, tuple[int, ...]]] = {
-    "convolution": {"convolution": (0, 1), "convolution_backward": (0, 1, 2)},
-    "matmul": {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addbmm": (1, 2)}
-    | {f"_scaled_dot_product_{kind}": (0, 1, 2) for kind in ("efficient_attention", "flash_attention_for_cpu")},
-}
-_FAMILIES = {name: (family, operands) for family, table in _OPERANDS.items() for name, operands in table.items()}
 _ACCUMULATING = ("sum", "mean", "norm", "softmax", "var", "std", "dist", "dot", "mv", "avg_pool")
 _FUSED_WITH_DROPOUT = ("attention", "rnn", "lstm", "gru")
-_TF32_DROPPED_BITS = 13
+_ALLOCATING = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -47,25 +41,23 @@ class Observer(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
-        self.families: set[str] = set()  # of fp32 operators that could use TF32
-        self.rounds = False
+        self.rounds = self.allocates = False
         self.draws: list[Draw] = []
         self.drawn = Taint()  # what depends on them
         self.choices: set[str] = set()
         self.with_values: set[str] = set()  # the choices that return values beside their indices
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = [generator.get_state() for generator in _generators()] if _is_seeded(func) else []
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         if has_drawn := not all(map(torch.equal, before, (generator.get_state() for generator in _generators()))):
             self.draws.append(Draw(func, before, result.clone() if isinstance(result, torch.Tensor) else result))
         self.drawn.follow(func, (args, kwargs), result, is_source=has_drawn)
         name = func.overloadpacket.__name__
-        self._note_choice(name, as_choice(func, args, kwargs or {}))
+        self._note_choice(name, as_choice(func, args, kwargs))
         if counter := flop_registry.get(func.overloadpacket):
-            self.flops += counter(*args, **(kwargs or {}), out_val=result)
-        if name in _FAMILIES and args[1].dtype == torch.float32:
-            self.families.add(_FAMILIES[name][0])
+            self.flops += counter(*args, **kwargs, out_val=result)
+        self.allocates |= _leaves_unwritten(func, result)
         computes = counter or torch.Tag.pointwise in func.tags or any(word in name for word in _ACCUMULATING)
         first = result[0] if isinstance(result, tuple) else result
         if name == "_to_copy":  # a cast to fewer bits
@@ -99,9 +91,9 @@ class Replay(OperatorMode):
         super().__init__()
         self.pending, self._dtype = deque(draws), dtype
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (self.pending and self.pending[0].operator is func):
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         draw, name = self.pending.popleft(), func.overloadpacket.__name__
         if name == "native_dropout":
             mask = draw.result[1]
@@ -109,30 +101,29 @@ class Replay(OperatorMode):
         if any(word in name for word in _FUSED_WITH_DROPOUT) or not isinstance(draw.result, torch.Tensor):
             for generator, state in zip(_generators(), draw.generators, strict=True):
                 generator.set_state(state)
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if name.endswith("_"):
             return args[0].copy_(draw.result)
         return draw.result.to(self._dtype, copy=True) if draw.result.is_floating_point() else draw.result.clone()
 
 
-class Tf32(OperatorMode):
-    """Rounds operands as tensor cores do. cuDNN skips TF32 on some shapes, and a solution need not."""
+class Unwritten(OperatorMode):
+    """Fills the memory that `torch.empty` gives: with zeros, or to mark it with NaN, and with 1 for other dtypes."""
 
-    def __init__(self, families: set[str], truncate: bool) -> None:
+    def __init__(self, *, marks: bool) -> None:
         super().__init__()
-        self._families, self._half = families, 0 if truncate else 1 << _TF32_DROPPED_BITS - 1
+        self._marks = marks
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        family, operands = _FAMILIES.get(func.overloadpacket.__name__, ("", ()))
-        if family in self._families:
-            args = [self._rounded(value) if position in operands else value for position, value in enumerate(args)]
-        return func(*args, **(kwargs or {}))
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if _leaves_unwritten(func, result):
+            result.fill_((torch.nan if is_inexact(result) else 1) if self._marks else 0)
+        return result
 
-    def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
-            return tensor
-        integers = tensor.view(torch.int32).clamp_max(0x7FC00000)  # or rounding carries a NaN into the sign
-        return integers.add_(self._half).bitwise_and_(-1 << _TF32_DROPPED_BITS).view(torch.float32)
+
+def _leaves_unwritten(operator: Any, result: Any) -> bool:
+    is_allocation = operator.overloadpacket.__name__ in _ALLOCATING and result.layout == torch.strided
+    return is_allocation and result.numel() > 0 and "float4" not in str(result.dtype)
 
 
 class _Promotion(TorchFunctionMode):
@@ -156,12 +147,20 @@ class _Promotion(TorchFunctionMode):
 @contextmanager
 def exactly(dtype: torch.dtype) -> Iterator[None]:
     """Runs the reference without TF32, and with `dtype` for every float of 16 bits or more."""
-    saved = torch.get_default_dtype(), torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    torch.set_default_dtype(dtype)
-    try:
+    with ExitStack() as restored:
+        restored.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        for owner, name, value in _without_tf32() if dtype == torch.float32 else ():
+            restored.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         with _Promotion(dtype):
             yield
-    finally:
-        torch.set_default_dtype(saved[0])
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = saved[1:]
+
+
+def _without_tf32() -> list[tuple[Any, str, Any]]:
+    """By torch's newer flags where it has them, since the older ones cannot be read once a problem has set those."""
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return [(backends.cudnn, "allow_tf32", False), (backends.cuda.matmul, "allow_tf32", False)]
+    owners = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv
+    return [(owner, "fp32_precision", "ieee") for owner in owners]

@@ -16,10 +16,12 @@ from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.weights import named_tensors
 from harness.engine.problem.inputs import Inputs
 from harness.engine.reference.answers import Answer, Solver
+from harness.engine.reference.domain import Domain
 from harness.engine.reference.estimates import Estimator
 from harness.engine.reference.models import Models, run
-from harness.engine.reference.operators import Observer
+from harness.engine.reference.operators import Unwritten
 from harness.engine.reference.precisions import NoTruth, Precisions
+from harness.engine.reference.products import CONVOLUTION, MATMUL
 from harness.engine.reference.timeline import Timeline
 from harness.engine.reference.trials import Trials, redrawn
 from harness.engine.reference.work import Work, WorkCounter
@@ -47,15 +49,16 @@ class Oracle:
         self.declared = self.trials.declared
         self.models = Models(inputs, arguments or inputs.init_arguments(seed), self.trials, on_host)
         eager_bytes = take_peak_bytes()
-        convolutions = ["convolution"] if settings.device == "cuda" or allow_tf32 else []
-        self._precisions = Precisions(self.models, dtype, frozenset(convolutions + ["matmul"] * allow_tf32))
+        convolutions = [CONVOLUTION] if settings.device == "cuda" or allow_tf32 else []
+        self._precisions = Precisions(self.models, dtype, frozenset(convolutions + [MATMUL] * allow_tf32))
         self._solver = Solver(inputs, self._precisions)
         self._timeline = Timeline(self.declared, self._precisions.save, self._solver.advance)
         self._kept: dict[History, Answer] = {}
         self._kept_bytes = 0
         self._lasting: dict[tuple[History, History], dict[str, Outline]] = {}
         self._work: dict[tuple[str, Shape], Work] = {}
-        self._is_finite = True
+        self._domain = Domain()
+        self._in_domain: dict[Trial, bool] = {}
         first = self._vetted(self.declared[0])
         self._has_floats, input_bytes = any(map(is_inexact, first.inputs.memories)), first.inputs.size_bytes
         self.first_outputs = {  # a sample of each, for the audit
@@ -63,6 +66,7 @@ class Oracle:
             for name, expected in first.expected.items()
             if name.startswith(OUTPUT) and expected.truth is not None and expected.truth.numel()
         }
+        self.has_overflowed = first.has_overflowed
         del first
         traits = self.models.traits("train")
         self.needs = memory_plan.Needs(
@@ -79,9 +83,10 @@ class Oracle:
             self._vetted(self.trials.one("survey", mode))
 
     def stress_episodes(self) -> list[History]:
+        settings = self.inputs.settings
         return self.trials.stress(
             floats=self._has_floats,
-            parameters=self.needs.parameter_bytes > 0,
+            parameters=self.needs.parameter_bytes > 0 and ("train" in settings.modes or settings.backward),
             jittered=self.needs.is_jittered,
             enlarged=self.inputs.independent_sizes(self.trials.nominal),
         )
@@ -101,9 +106,16 @@ class Oracle:
             self._kept_bytes += answer.size_bytes
         return answer
 
-    def can_take(self, answer: Answer) -> bool:
-        """Whether the reference itself came through a stress trial."""
-        overflowed = self._is_finite and not answer.is_finite
+    def is_in_domain(self, trial: Trial) -> bool:
+        """By one call of eager, from the first state."""
+        if trial not in self._in_domain:
+            leaves = self.run_after((), self.inputs.draw(trial), trial)
+            self._in_domain[trial] = self._domain.holds(trial, {name: leaf.tensor for name, leaf in leaves.items()})
+        return self._in_domain[trial]
+
+    def can_take(self, trial: Trial, answer: Answer) -> bool:
+        """Whether the reference itself came through a trial that goes beyond the problem's own inputs."""
+        overflowed = self._domain.is_finite and not answer.is_finite
         unsettled = any(
             float((other != expected.truth).float().mean()) > MEANINGLESS_SHARE
             for expected in answer.expected.values()
@@ -111,7 +123,11 @@ class Oracle:
             if expected.truth is not None and not is_inexact(other)
         )
         meaningless = any(scales[0].is_meaningless for scales in answer.error_scales.values())
-        return answer.is_settled and not (overflowed or unsettled or meaningless)
+        return (
+            answer.is_settled
+            and not (overflowed or unsettled or meaningless)
+            and self._domain.holds(trial, answer.truths)
+        )
 
     def jittered_trials(self) -> list[Trial]:
         """The declared trials at other sizes than the nominal ones, one for each mode and shape."""
@@ -122,10 +138,11 @@ class Oracle:
         """Raises whatever the reference raises for this trial."""
         self.run_after((), self.inputs.draw(trial), trial)
 
-    def run_after(self, history: History, inputs: Arguments, trial: Trial, *modes: Observer) -> dict[str, Leaf]:
+    def run_after(self, history: History, inputs: Arguments, trial: Trial, *, raw: bool = False) -> dict[str, Leaf]:
         """What the reference itself gives for `trial` on these inputs, after `history`. It leaves no trace."""
         self._timeline.leave_from(history)
-        return run(self.models.own, inputs.map(torch.clone), trial, modes)
+        zeroes = [Unwritten(marks=False)] * self.models.traits(trial.mode).allocates
+        return run(self.models.own, inputs.map(torch.clone), trial, zeroes, raw=raw)
 
     def redraws(self, history: History, inputs: Arguments, count: int) -> Generator[dict[str, Leaf], None, None]:
         """The reference's own leaves for the last call of `history`, under other seeds. Each lasts until the next."""
@@ -142,12 +159,12 @@ class Oracle:
         """The outputs of the first of `calls`, made after `history`, that the other calls leave as they are."""
         key = (history if self.models.is_stateful else (), calls)
         if key not in self._lasting:
-            first = self.run_after(history, self.inputs.draw(calls[0]), calls[0])
+            first = self.run_after(history, self.inputs.draw(calls[0]), calls[0], raw=True)
             outputs = {n: leaf.tensor for n, leaf in first.items() if n.startswith(OUTPUT) and leaf.tensor is not None}
             before = {name: (first[name].outline, fingerprint(tensor)) for name, tensor in outputs.items()}
             del first
             for trial in calls[1:]:
-                run(self.models.own, self.inputs.draw(trial).map(torch.clone), trial)
+                run(self.models.own, self.inputs.draw(trial).map(torch.clone), trial, raw=True)
             self._lasting[key] = {n: outline for n, (outline, was) in before.items() if fingerprint(outputs[n]) == was}
         return self._lasting[key]
 
@@ -166,7 +183,7 @@ class Oracle:
             self._timeline.leave_from(())
             inputs, own = self.inputs.draw(trial).map(torch.clone), self.models.own
             counter = WorkCounter([*inputs.memories, *own.model.parameters(), *own.model.buffers()])
-            leaves = run(own, inputs, trial, [counter])
+            leaves = run(own, inputs, trial, [counter], raw=True)
             results = (leaf.tensor for name, leaf in leaves.items() if name.startswith((OUTPUT, GRADIENT)))
             self._work[key] = counter.work(tensor for tensor in results if tensor is not None)
         return self._work[key]
@@ -181,5 +198,5 @@ class Oracle:
         answer = self.answer((trial,))
         if any(bands[0].is_meaningless and not bands[0].is_only_rounding for bands in answer.error_scales.values()):
             raise NoTruth("its result there is far from its own")
-        self._is_finite &= answer.is_finite
+        self._domain.learn(answer.truths, is_finite=answer.is_finite)
         return answer

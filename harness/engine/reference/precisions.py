@@ -1,19 +1,21 @@
 """Runs one call of the reference in each precision: its own, a wider one for the truth, and truncating TF32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from harness.engine.memory_plan import LARGE_TENSOR_BYTES, is_out_of_memory
 from harness.engine.model.arguments import Arguments
 from harness.engine.model.call import ModelCaller
+from harness.engine.model.canonical import Canonicaliser
 from harness.engine.model.construct import converted
 from harness.engine.model.outputs import Leaf
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.reference.models import Models, run
-from harness.engine.reference.operators import Draw, Observer, Replay, Tf32, exactly
+from harness.engine.reference.operators import Draw, Observer, Replay, Unwritten, exactly
+from harness.engine.reference.products import RoundedOperands, Rounding
 from harness.engine.ties.choices import Flipper, Follower, Forced, Recorder
 from harness.trial import Trial
 
@@ -32,6 +34,7 @@ class Runs:
     truncated: Leaves
     draws: list[Draw]
     follower: Follower | None  # what the true run found out about the reference's choices
+    canonicaliser: Canonicaliser | None
 
 
 class Precisions:
@@ -39,7 +42,7 @@ class Precisions:
 
     def __init__(self, models: Models, dtype: torch.dtype | None, tf32: frozenset[str]) -> None:
         self.models, self._dtype, self.has_truth = models, dtype, dtype is not None
-        self._tf32 = set(tf32 & (models.traits("train").tf32_families | models.traits("eval").tf32_families))
+        self._tf32 = tf32 & (models.traits("train").products | models.traits("eval").products)
         self._exact = models.twin(dtype) if dtype else None
         self._truncating = models.twin() if self._tf32 else None
         self._callers = list({id(c.model): c for c in (models.own, self._exact, self._truncating) if c}.values())
@@ -80,21 +83,21 @@ class Precisions:
         except NoTruth:
             self.run_own(inputs, trial)  # if this raises too, the dtype is not to blame
             raise
-        own = own or self.run_own(inputs, trial)
+        own, canonicaliser = own or self.run_own(inputs, trial), self.models.own.canonicaliser
         if truths is not None and _shapes(truths) != _shapes(own):
             raise NoTruth("its result there has another form")
         truncated = {}
         if self._truncating is not None:
-            modes: list[Mode] = [Tf32(self._tf32, truncate=True), *[Follower(recorder, study=False)] * bool(follower)]
-            truncated = self._run(self._truncating, inputs.map(torch.clone), trial, *modes)
+            followers = [Follower(recorder, study=False)] * bool(follower)
+            truncated = self._run_rounded(self._truncating, inputs, trial, followers, truncate=True)
         if truths is None and follower and rewind:
             rewind()
             self.run_own(inputs, trial, follower)
-        return Runs(own, truths or own, truncated, observer.draws, follower)
+        return Runs(own, truths or own, truncated, observer.draws, follower, canonicaliser)
 
     def run_own(self, inputs: Arguments, trial: Trial, *modes: Mode) -> Leaves:
-        rounding = [Tf32(self._tf32, truncate=False)] if self._tf32 else []
-        return self._run(self.models.own, inputs.map(torch.clone), trial, *rounding, *modes)
+        """In the precision that it is allowed."""
+        return self._run_rounded(self.models.own, inputs, trial, modes, truncate=False)
 
     def run_variant(self, inputs: Arguments, trial: Trial, runs: Runs, flipper: Flipper) -> Leaves:
         """The truth under other choices. It is empty if the reference cannot go on from them."""
@@ -107,12 +110,21 @@ class Precisions:
                 raise
             return {}
 
+    def _run_rounded(
+        self, caller: ModelCaller, inputs: Arguments, trial: Trial, modes: Sequence[Mode], *, truncate: bool
+    ) -> Leaves:
+        given, rounding = inputs.map(torch.clone), self.models.traits(trial.mode).rounding
+        rounding = replace(rounding if self.has_truth else Rounding(), tf32=self._tf32)  # or it would be the truth
+        rounded = RoundedOperands([*given.memories, *caller.model.parameters()], rounding, truncate=truncate)
+        return self._run(caller, given, trial, *[rounded] * bool(rounding), *modes)
+
     def _run_exact(self, inputs: Arguments, trial: Trial, draws: list[Draw], *modes: Mode) -> Leaves:
         assert self._exact is not None and self._dtype is not None
         replay = Replay(draws, self._dtype)
         try:
             wide = inputs.map(lambda t: wider if (wider := converted(t, self._dtype)) is not t else t.clone())
-            leaves = self._run(self._exact, wide, trial, exactly(self._dtype), *modes, *[replay] * bool(draws))
+            with exactly(self._dtype):
+                leaves = self._run(self._exact, wide, trial, *modes, *[replay] * bool(draws))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -124,9 +136,9 @@ class Precisions:
 
     def _run(self, caller: ModelCaller, inputs: Arguments, trial: Trial, *modes: Mode) -> Leaves:
         """The leaves, less the inputs that the reference leaves alone, and safe from its next call."""
-        untouched, leaves = self.models.traits(trial.mode).untouched, {}
-        for name, leaf in run(caller, inputs, trial, modes).items():
-            if name in untouched:
+        traits, leaves = self.models.traits(trial.mode), {}
+        for name, leaf in run(caller, inputs, trial, [*[Unwritten(marks=False)] * traits.allocates, *modes]).items():
+            if name in traits.untouched:
                 continue
             if leaf.tensor is not None and (self.models.is_stateful or leaf.tensor.nbytes < LARGE_TENSOR_BYTES):
                 leaf = Leaf(leaf.kind, leaf.tensor.clone())

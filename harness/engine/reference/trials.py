@@ -7,7 +7,7 @@ from typing import Any
 
 from harness import sizes
 from harness.engine.model.seeds import derive_seed
-from harness.trial import History, Shape, Trial
+from harness.trial import BACKWARD, BROADCAST, EXPANDED, STRIDED, History, Shape, Trial
 
 PARAMETER_SCALE = -0.5  # a power of two, so that undoing it restores every bit
 _PANEL_SEEDS = (1, 2)  # fixed, so that every solution of a problem is timed on the same odd shapes
@@ -18,6 +18,11 @@ _INPUT_CHANGES = (  # a name, a scale and a shift
     ("inputs scaled by 1e5", 1e5, 0.0),
     ("inputs shifted by +1e3", 1.0, 1e3),
 )
+_INCOMING = {
+    STRIDED: "a strided incoming gradient, as `cat` gives",
+    BROADCAST: "an incoming gradient expanded over rows, as `sum(0)` gives",
+    EXPANDED: "an expanded incoming gradient, as `sum()` gives",
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,16 @@ class Trials:
             for number, (mode, shape) in enumerate(steps, 1)
         )
 
+    def signed(self, mode: str, calls: tuple[int, ...], *, is_all: bool) -> Trial:
+        """A declared trial in which these calls of `torch.rand` draw from `torch.randn`."""
+        which = "torch.rand" if is_all else f"call {calls[0] + 1} of torch.rand"
+        return self.one(f"declared trial with torch.randn for {which}", mode, signed=calls)
+
+    def gradients(self) -> list[Trial]:
+        """At two shapes, and then with the incoming gradient laid out in each way that autograd passes it."""
+        packed = [self.one(f"gradient trial {n}", BACKWARD, s) for n, s in enumerate((self.nominal, self.odd(1)), 1)]
+        return packed + [self.one(name, BACKWARD, incoming=layout) for layout, name in _INCOMING.items()]
+
     def stress(self, *, floats: bool, parameters: bool, jittered: bool, enlarged: Sequence[int]) -> list[History]:
         """Episodes of one to three calls, each made straight after the declared trials.
 
@@ -64,6 +79,7 @@ class Trials:
             for name, scale, shift in (_INPUT_CHANGES if floats else ())
             for mode in self.modes
         ]
+        episodes += [(trial("some rows and blocks zeroed", mode, zeroed=True),) for mode in self.modes if floats]
         for mode in self.modes if parameters else ():
             changed = trial(
                 f"parameters multiplied in place by {PARAMETER_SCALE}", mode, parameter_scale=PARAMETER_SCALE

@@ -47,8 +47,8 @@ class WorkCounter(OperatorMode):
         written |= {key: max(size, written.get(key, 0)) for key, size in self._scattered_bytes.items()}
         return Work(sum(c.size_bytes for c in self._read.values()), sum(written.values()), self._flops)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
         result = func(*args, **kwargs)
         tensors = list(dense_tensors((args, kwargs)))
         if not tensors or func.is_view or reads_only_shapes(func):

@@ -47,8 +47,8 @@ class _ChoiceMode(OperatorMode):
         super().__init__()
         self.names, self._seen = names, Counter[str]()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
         if name in self.names and (choice := as_choice(func, args, kwargs)):
             self._seen[name] += 1
             if (result := self.choose((name, self._seen[name]), choice, lambda: func(*args, **kwargs))) is not None:

@@ -35,8 +35,8 @@ def test_gradients():
             "runtime_error",
             "incorrect",
         ),
-        (solution("return Square.apply(self.linear(x))", FUNCTION, **LAYER), "correct", "forward_only"),
-        (solution("return self.linear(x).detach() ** 2", **LAYER), "correct", "forward_only"),
+        (solution("return Square.apply(self.linear(x))", FUNCTION, **LAYER), "incorrect", "forward_only"),
+        (solution("return self.linear(x).detach() ** 2", **LAYER), "incorrect", "forward_only"),
     ]
     with evaluating(backward=True) as evaluator:
         for index, record in evaluator.evaluate_many((SQUARE, text) for text, _, _ in cases):

@@ -1,5 +1,6 @@
 """Runs the declared trials, whose failure makes a solution incorrect."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -12,6 +13,7 @@ from harness.engine.judge.context.worker_client import WorkerClient
 from harness.engine.memory_plan import OutOfMemory
 from harness.engine.reference.answers import Answer
 from harness.engine.reference.precisions import NoTruth
+from harness.engine.reference.products import MATMUL
 from harness.record import Failure, Verdict
 from harness.trial import History, Shape
 
@@ -47,7 +49,9 @@ def construct_and_check(
     failures: list[Failure] = []
     for _ in checker.constructions(first_matching):
         due = (history[:length] for length in range(1, len(history) + 1))
-        checked = (_check_one(checker, reference, calls, hint=not failures) for calls in due)
+        checked = (
+            check_one(checker, reference, calls, partial(checker.answer, calls), hint=not failures) for calls in due
+        )
         if (failure := next(filter(None, checked), None)) is None:
             checker.note_unmatched_buffers()
             return None
@@ -57,8 +61,11 @@ def construct_and_check(
     return max(failures, key=lambda failure: len(failure.calls))
 
 
-def _check_one(checker: SolutionChecker, reference: Reference, history: History, *, hint: bool) -> Failure | None:
-    answer = cache(partial(checker.answer, history))
+def check_one(
+    checker: SolutionChecker, reference: Reference, history: History, answer: Callable[[], Answer], *, hint: bool = True
+) -> Failure | None:
+    """With `hint`, a failure says if `--allow-tf32` would lift it."""
+    answer = cache(answer)
     failure = checker.check(history, answer)
     if failure is None or failure.footprint is None or not hint:
         return failure
@@ -71,12 +78,14 @@ def _check_one(checker: SolutionChecker, reference: Reference, history: History,
 
 
 def _tf32_would_pass(checker: SolutionChecker, reference: Reference, history: History, answer: Answer) -> bool:
-    if reference.allows_tf32 or "matmul" not in reference.models.traits(history[-1].mode).tf32_families:
+    if reference.allows_tf32 or MATMUL not in reference.models.traits(history[-1].mode).products:
         return False
-    if checker.mismatches(place(history), {name: roughly(expected) for name, expected in answer.expected.items()}):
+    if checker.mismatches(
+        place(history), replace(answer, expected={n: roughly(e) for n, e in answer.expected.items()})
+    ):
         return False
     try:
-        expected = reference.variant(reference.models.arguments, allow_tf32=True).answer(history).expected
+        answer = reference.variant(reference.models.arguments, allow_tf32=True).answer(history)
     except (OutOfMemory, NoTruth):
         return False
-    return not checker.mismatches(place(history), expected)
+    return not checker.mismatches(place(history), answer)

@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch
 
 from harness.engine.compare.values import Expected, Mismatch, compare_outlines, compare_values, difference
+from harness.engine.judge.checks.call_results import CallResults
 from harness.engine.judge.checks.notes import Notes
-from harness.engine.judge.context.worker_client import WorkerClient
-from harness.engine.model.outputs import BUFFER, GRADIENT, INPUT, Outline
+from harness.engine.model.outputs import BUFFER, GRADIENT, INCOMING, INPUT, Outline
 from harness.engine.model.state import Link
 
 
 class LeafReader:
     """Knows which of the solution's buffers and parameters stand for the reference's, and in what layout."""
 
-    def __init__(self, worker: WorkerClient, links: Sequence[Link], notes: Notes) -> None:
-        self._worker, self._notes = worker, notes
+    def __init__(self, links: Sequence[Link], notes: Notes) -> None:
+        self._notes = notes
         self._links = {link.reference.name: link for link in links}
 
     def is_comparable(self, name: str) -> bool:
@@ -24,11 +24,17 @@ class LeafReader:
         link = self._links.get(name.removeprefix(BUFFER))
         return link is not None and link.in_order
 
-    def mismatches(self, expected: dict[str, Expected], only_outlines: Collection[str] = ()) -> dict[str, Mismatch]:
+    def mismatches(
+        self, results: CallResults, expected: dict[str, Expected], only_outlines: Collection[str] = ()
+    ) -> dict[str, Mismatch]:
         """The wrong leaves, by name. A wrong shape or dtype is reported alone. Only the expected buffers count."""
-        outlines = self._worker.outlines()
+        if results.fault:
+            return dict([results.fault])
         expected = {name: e for name, e in expected.items() if not name.startswith(BUFFER) or self.is_comparable(name)}
-        outlines = {n: o for n, o in outlines.items() if n in expected or not n.startswith((BUFFER, GRADIENT))}
+        outlines = {
+            n: o for n, o in results.outlines.items() if n in expected or not n.startswith((BUFFER, GRADIENT, INCOMING))
+        }
+        expected = {name: e for name, e in expected.items() if name in outlines or not name.startswith(INCOMING)}
         for name in [name for name in expected if name.startswith((BUFFER, GRADIENT))]:
             self._adapt(name, outlines, expected)
         if found := compare_outlines(outlines, expected):
@@ -36,7 +42,7 @@ class LeafReader:
         wrong: dict[str, Mismatch] = {}
         wanted = {n: e.outline for n, e in expected.items() if e.truth is not None and n not in only_outlines}
         on_host = {name for name, e in expected.items() if e.truth is not None and e.truth.is_cpu}
-        for name, actual in self._worker.fetch(wanted, on_host):
+        for name, actual in results.fetch(wanted, on_host):
             if name.startswith(GRADIENT) and not self._is_in_order(name):
                 actual = actual.flatten().sort().values
             if mismatch := compare_values(actual, expected[name]):

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from harness.engine.compare import distribution
 from harness.engine.judge.checks import declared
+from harness.engine.judge.checks.call_results import CallResults
 from harness.engine.judge.checks.notes import Notes
 from harness.engine.judge.checks.solution_checker import SolutionChecker
 from harness.engine.judge.context.construction import constructions
@@ -58,10 +59,10 @@ def _many_calls(history: History, reference: Reference, worker: WorkerClient) ->
         for number in range(calls if random else 0):
             worker.rewind()
             worker.call(redrawn(trial, -1 - number), answer.inputs)
-            outlines = worker.outlines()
-            if any(outlines.get(name) != outline for name, outline in random.items()):
+            results = CallResults(worker, answer.canonicaliser)
+            if any(results.outlines.get(name) != outline for name, outline in random.items()):
                 return replace(where, message="the form of the output changes from call to call"), calls
-            for name, actual in worker.fetch(random):
+            for name, actual in results.fetch(random):
                 ours[name].append(distribution.sample(actual))
     for name in random:
         chance = distribution.CHANCE_OF_DISTRIBUTION_TESTS / _TESTS / len(random)
@@ -106,7 +107,7 @@ def _is_repeatable(mode: str, reference: Reference, worker: WorkerClient) -> boo
             next(constructions(reference, worker))
             with during(place((trial,))):
                 worker.call(redrawn(trial, number), answer.inputs)
-                results.append([tensor for _, tensor in worker.fetch(outputs)])
+                results.append([tensor for _, tensor in CallResults(worker, answer.canonicaliser).fetch(outputs)])
     except Rejected as rejection:  # a rate of 0 is not one that the problem declares
         if rejection.verdict != Verdict.RUNTIME_ERROR:
             raise

@@ -8,6 +8,7 @@ from functools import cache, partial
 from harness.engine.compare import distribution
 from harness.engine.compare.distance import is_inexact, measure
 from harness.engine.compare.values import Expected, Mismatch, compare_selection
+from harness.engine.judge.checks.call_results import CallResults
 from harness.engine.judge.checks.leaf_reader import LeafReader
 from harness.engine.judge.checks.notes import Notes, some
 from harness.engine.judge.context.construction import constructions
@@ -31,12 +32,12 @@ class SolutionChecker:
 
     def __init__(self, reference: Reference, worker: WorkerClient, notes: Notes) -> None:
         self._reference, self._worker, self._notes = reference, worker, notes
-        self._start_over(0, LeafReader(worker, (), notes))
+        self._start_over(0, LeafReader((), notes))
 
     def constructions(self, first: int = 0) -> Iterator[None]:
         """Each step builds the solution's model afresh, with the reference's weights matched in another way."""
         for number, found in constructions(self._reference, self._worker, first):
-            self._start_over(number, LeafReader(self._worker, found.links, self._notes))
+            self._start_over(number, LeafReader(found.links, self._notes))
             yield
 
     def note_unmatched_buffers(self) -> None:
@@ -68,13 +69,13 @@ class SolutionChecker:
         try:
             with during(where), self._scaled(trial):
                 overrun = self._worker.call(trial, first.inputs, output_bytes).overrun
-                if not overrun and estimate and self._meets(where, estimate.expected):
+                if not overrun and estimate and self._meets(where, estimate):
                     return None
                 del estimate, first
                 true = answer()
                 return replace(where, message=overrun[:200]) if overrun else self._compare(history, true)
         except Rejected:
-            if trial.stress:  # it may be a trial that the reference cannot take either
+            if trial.may_be_skipped:  # it may be a trial that the reference cannot take either
                 answer()
             raise
 
@@ -82,21 +83,24 @@ class SolutionChecker:
         """Judges a call that the worker has already made, by the values of the leaves that still count."""
 
         def narrowed(answer: Answer) -> Answer:
-            kept = {name: e for name, e in answer.expected.items() if counts(name) or not name.startswith(BUFFER)}
-            return replace(answer, expected={n: e if counts(n) else Expected(e.outline) for n, e in kept.items()})
+            counted = set(filter(counts, answer.expected))
+            if answer.canonicaliser:  # each of its leaves may depend on all that were returned
+                outputs = {name for name in answer.expected if name.startswith(OUTPUT)}
+                counted = counted | outputs if all(map(counts, answer.canonicaliser.names)) else counted - outputs
+            kept = {name: e for name, e in answer.expected.items() if name in counted or not name.startswith(BUFFER)}
+            return replace(answer, expected={n: e if n in counted else Expected(e.outline) for n, e in kept.items()})
 
         estimate = self._estimate(history)
-        if estimate and self._meets(place(history, estimate.inputs), narrowed(estimate).expected):
+        if estimate and self._meets(place(history, estimate.inputs), narrowed(estimate)):
             return None
         del estimate
         return self._compare(history, self.answer(history), narrowed)
 
-    def mismatches(
-        self, where: Failure, expected: dict[str, Expected], only_outlines: Collection[str] = ()
-    ) -> dict[str, Mismatch]:
+    def mismatches(self, where: Failure, answer: Answer, only_outlines: Collection[str] = ()) -> dict[str, Mismatch]:
         """The wrong leaves of the last call. Integer counters go to `counter_failures`: they only make it fragile."""
         is_unfollowed = len(where.calls) > len(self._reference.trials.declared) + 1  # earlier ones went unchecked
-        wrong = self._leaves.mismatches(expected, {*only_outlines, *(self._drifting if is_unfollowed else ())})
+        results, expected = CallResults(self._worker, answer.canonicaliser), answer.expected
+        wrong = self._leaves.mismatches(results, expected, {*only_outlines, *(self._drifting if is_unfollowed else ())})
         for name, mismatch in list(wrong.items()):
             truth = expected[name].truth if name in expected else None
             if name.startswith(BUFFER) and truth is not None and not is_inexact(truth) and not mismatch.is_structural:
@@ -129,9 +133,9 @@ class SolutionChecker:
         will_miss = trial.mode in self.own_randomness or (trial.mode in self._far_from_eager and not trial.stress)
         return None if will_miss else self._reference.estimate(history)
 
-    def _meets(self, where: Failure, estimated: dict[str, Expected]) -> bool:
+    def _meets(self, where: Failure, estimate: Answer) -> bool:
         counters = dict(self.counter_failures)
-        is_met = not self.mismatches(where, estimated)
+        is_met = not self.mismatches(where, estimate)
         if self.counter_failures != counters:  # only the true answer describes a miss
             self.counter_failures = counters
             return False
@@ -147,12 +151,12 @@ class SolutionChecker:
         answer = narrowed(answer)
         random = {name: e for name, e in answer.expected.items() if e.is_random}
         if not wrong and mode not in self.own_randomness:
-            wrong = self.mismatches(where, answer.expected)
+            wrong = self.mismatches(where, answer)
             if any(_is_another_draw(wrong[name], random[name]) for name in wrong.keys() & random.keys()):
                 self.own_randomness.add(mode)
                 wrong = {}
         if not wrong and mode in self.own_randomness:
-            wrong = self.mismatches(where, answer.expected, random) or self._implausible(history, answer, random)
+            wrong = self.mismatches(where, answer, random) or self._implausible(history, answer, random)
         self._follow_the_reference(mode, answer)
         if not wrong:
             return None
@@ -168,10 +172,11 @@ class SolutionChecker:
         forced: Forced = {}
         while held := {n: e for n, e in answer.expected.items() if e.selection and e.selection.key not in forced}:
             name, expected = min(held.items(), key=lambda item: item[1].selection.position)  # type: ignore[union-attr]
-            if self._worker.outlines().get(name) != expected.outline or expected.is_random:
+            results = CallResults(self._worker, answer.canonicaliser)
+            if results.outlines.get(name) != expected.outline or expected.is_random:
                 break
             assert expected.selection is not None and expected.truth is not None
-            ((_, actual),) = self._worker.fetch({name: expected.outline})
+            ((_, actual),) = results.fetch({name: expected.outline})
             if mismatch := compare_selection(actual, expected):
                 return answer, {name: mismatch}
             forced[expected.selection.key] = expected.selection.ranking.completed(expected.selection.rows(actual))
@@ -180,8 +185,8 @@ class SolutionChecker:
 
     def _implausible(self, history: History, answer: Answer, random: dict[str, Expected]) -> dict[str, Mismatch]:
         """What one call with its own random numbers can show. A single odd call is only a strike."""
-        unexplained = {}
-        for name, actual in self._worker.fetch({n: e.outline for n, e in random.items() if not n.startswith(BUFFER)}):
+        unexplained, results = {}, CallResults(self._worker, answer.canonicaliser)
+        for name, actual in results.fetch({n: e.outline for n, e in random.items() if not n.startswith(BUFFER)}):
             truth = random[name].truth
             assert truth is not None
             if measure(truth)[1] and not measure(actual)[1]:

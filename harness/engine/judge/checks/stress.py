@@ -1,4 +1,4 @@
-"""Runs the stress trials, which go beyond what a problem declares. A failure in one makes a solution fragile."""
+"""Runs the trials that go beyond a problem's own inputs, and skips those that its reference does not take."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -45,8 +45,14 @@ class Stress:
     ) -> None:
         self._checker, self._reference, self._worker, self._settings = checker, reference, worker, settings
 
+    def check_signs(self, mode: str, notes: Notes) -> None:
+        """Raises Rejected for a solution that is only right on what `torch.rand` happens to give."""
+        for trial in self._reference.signed_trials(mode):
+            for failure in self._unless_skipped((trial,), notes):
+                raise Rejected(Verdict.INCORRECT, failure)
+
     def failures(self, notes: Notes, *, can_get_more_memory: bool) -> Iterator[Failure]:
-        """Runs every episode and yields every failure, so that the reason can name each fault."""
+        """Runs every stress episode and yields every failure, each of which makes a solution fragile."""
         done: list[Trial] = []
         for episode in self._reference.stress_episodes():
             last = episode[-1]
@@ -54,11 +60,7 @@ class Stress:
                 continue
             done.append(last)
             try:
-                yield from self._episode(episode)
-            except _Skipped as why:
-                if not self._worker.is_alive and not self._reference.is_known_to_fail(last):
-                    raise DiedInSkippedTrial(episode) from None
-                notes.add(f"Not tested with {last.name} in {last.mode} mode, since {why}.")
+                yield from self._unless_skipped(episode, notes)
             except Rejected as rejection:
                 ran_out_of_time = rejection.verdict == Verdict.TIMEOUT and not rejection.was_hanging
                 needs_room = rejection.cause == Cause.OUT_OF_MEMORY and can_get_more_memory
@@ -78,6 +80,14 @@ class Stress:
         if failure:
             raise Rejected(Verdict.FRAGILE if failure.stress else Verdict.INCORRECT, failure)
 
+    def _unless_skipped(self, episode: History, notes: Notes) -> Iterator[Failure]:
+        try:
+            yield from self._episode(episode)
+        except _Skipped as why:
+            if not self._worker.is_alive and not self._reference.is_known_to_fail(episode[-1]):
+                raise DiedInSkippedTrial(episode) from None
+            notes.add(f"Not tested with {episode[-1].name} in {episode[-1].mode} mode, since {why}.")
+
     def _episode(self, episode: History) -> Iterator[Failure]:
         """Runs one episode. One that leaves a sampler under suspicion is run again, until that is settled."""
         after_declared, strikes = self._reference.after_declared, self._checker.strikes.strikes
@@ -94,6 +104,8 @@ class Stress:
 
     def _trial(self, history: History) -> Failure | None:
         """A skipped trial ends its episode, or the solution would be a call behind the reference."""
+        if history[-1].signed:
+            return declared.check_one(self._checker, self._reference, history, partial(self._answer, history))
         if history[-1].shape.kind != sizes.LARGE:
             return self._checker.check(history, partial(self._answer, history))
         if not self._worker.has_time_for(_LARGE_CALL_COST):
@@ -118,7 +130,7 @@ class Stress:
             answer = None if self._reference.is_known_to_fail(history[-1]) else self._checker.answer(history)
         except (ProblemError, NoTruth):
             raise _Skipped("the reference raises there") from None
-        if answer is None or not self._reference.came_through(answer):
+        if answer is None or not self._reference.came_through(history[-1], answer):
             raise _Skipped("the reference gives no usable answer there")
         return answer
 

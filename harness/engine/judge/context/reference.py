@@ -12,6 +12,7 @@ from harness.engine.model.arguments import Arguments
 from harness.engine.model.outputs import OUTPUT, Leaf, Outline
 from harness.engine.problem.interface import ProblemError
 from harness.engine.reference.answers import Answer
+from harness.engine.reference.audit import audit
 from harness.engine.reference.oracle import Oracle
 from harness.engine.reference.work import Work
 from harness.engine.ties.choices import Forced
@@ -22,7 +23,7 @@ class Reference:
     """Its methods raise ProblemError, NoTruth, OutOfMemory or BrokenContext where the reference fails."""
 
     def __init__(self, oracle: Oracle, guard: ReferenceGuard, access: CardAccess, skipped: tuple[Trial, ...]) -> None:
-        """`skipped` are stress trials that the reference is known not to take."""
+        """`skipped` are trials that the reference is known not to take."""
         self._oracle, self._guard, self._access, self._skipped = oracle, guard, access, skipped
         self.trials, self.models, self.needs = oracle.trials, oracle.models, oracle.needs
         self.allows_tf32 = oracle.inputs.settings.allow_tf32
@@ -63,16 +64,24 @@ class Reference:
         try:
             with self._step_for(history):
                 estimate = self._oracle.estimate(history)
-                return estimate if not trial.stress or _is_finite(estimate) else None
+                return estimate if not trial.may_be_skipped or _is_finite(estimate) else None
         except ProblemError:
             return None
 
     def is_known_to_fail(self, trial: Trial) -> bool:
         return trial in self._skipped
 
-    def came_through(self, answer: Answer) -> bool:
-        """Whether this answer to a stress trial means anything."""
-        return self._oracle.can_take(answer)
+    def came_through(self, trial: Trial, answer: Answer) -> bool:
+        """Whether this answer to a trial that may be skipped means anything."""
+        return self._oracle.can_take(trial, answer)
+
+    def signed_trials(self, mode: str) -> list[Trial]:
+        """One for all the inputs from `torch.rand`, or else one for each that the reference takes with signs."""
+        if not (calls := self._oracle.inputs.uniform_calls(self.trials.nominal)):
+            return []
+        if self._takes(together := self.trials.signed(mode, calls, is_all=True)):
+            return [together]
+        return list(filter(self._takes, (self.trials.signed(mode, (c,), is_all=False) for c in calls if calls[1:])))
 
     def try_call(self, trial: Trial) -> None:
         with self.step(trial.name):
@@ -89,6 +98,11 @@ class Reference:
         with self.step(calls[-1].name, calls=len(calls)):
             return self._oracle.lasting_outputs(history, calls)
 
+    def audit(self) -> tuple[str, ...]:
+        signed = self.signed_trials(self.trials.declared[0].mode)
+        with self.step("the audit", calls=4):
+            return audit(self._oracle, signed)
+
     def work(self, trial: Trial) -> Work:
         with self.step("counting its work"):
             return self._oracle.work(trial)
@@ -100,6 +114,13 @@ class Reference:
             allow_tf32 |= self.allows_tf32
             oracle = Oracle(known.inputs, self.trials.seed, known.dtype, allow_tf32=allow_tf32, arguments=arguments)
         return Reference(oracle, self._guard, self._access, self._skipped)
+
+    def _takes(self, trial: Trial) -> bool:
+        try:
+            with self.step(trial.name, trial=trial):
+                return not self.is_known_to_fail(trial) and self._oracle.is_in_domain(trial)
+        except ProblemError:
+            return False
 
     def _step_for(self, history: History) -> AbstractContextManager[None]:
         replayed = max(0, len(history) - len(self.trials.declared) - 1)

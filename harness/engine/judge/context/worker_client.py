@@ -204,7 +204,9 @@ class WorkerClient:
             self.ask(calling.Receive(inputs.form.layout, window, for_call=True))
         self._stage(inputs, last)
         left_s = self._running_left_s
-        called = self.ask(calling.MakeCall(Call(inputs.form, trial.mode, forward_seed(trial), guarded_bytes), last))
+        called = self.ask(
+            calling.MakeCall(Call(inputs.form, trial.mode, forward_seed(trial), guarded_bytes, trial.incoming), last)
+        )
         self._calls_s.append(left_s - self._running_left_s)
         self.knows_its_mode = called.knows_its_mode
         ahead_s = min(self._calls_s[1:]) * (_FEWEST_CALLS - len(self._calls_s))  # the others shared the card more

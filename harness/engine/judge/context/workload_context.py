@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 import torch
 
 from harness.engine.judge.context.card_access import CardAccess
+from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.reference_guard import ReferenceGuard, watchdog_paused
 from harness.engine.memory_plan import KEPT_MODEL_BYTES, SURVEY_SHARES, MemoryPlan, Needs, OutOfMemory, Reservation
 from harness.engine.problem.inputs import Inputs
 from harness.engine.problem.interface import ProblemError
-from harness.engine.reference.audit import audit
 from harness.engine.reference.oracle import Oracle
 
 
@@ -37,11 +37,9 @@ class WorkloadContext:
             self._access.device.release_memory()
         return self._oracle
 
-    def audit(self, plan: MemoryPlan, guard: ReferenceGuard) -> tuple[str, ...]:
+    def audit(self, reference: Reference) -> tuple[str, ...]:
         if self._audit is None:
-            oracle = self.oracle(plan, guard)
-            with guard.step("the audit", calls=4):
-                self._audit = audit(oracle)
+            self._audit = reference.audit()
             self._access.device.release_memory()
         return self._audit
 
