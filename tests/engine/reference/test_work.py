@@ -52,3 +52,14 @@ def test_a_product_counts_its_flops_and_a_causal_one_half():
     q = torch.empty(1, 2, 32, 16, device="meta", dtype=torch.float16)
     attend = torch.ops.aten._scaled_dot_product_flash_attention
     assert flops(attend, q, q, q, 0.0, True) == flops(attend, q, q, q) / 2 == 2 * 2 * 32 * 32 * 16
+
+
+def test_a_product_of_8_bit_values_counts_half_even_where_the_reference_widens_them():
+    def flops(first, second):
+        with WorkCounter([first, second]) as counter:
+            (first.float() * 0.5) @ second.float()
+        return counter.work([]).flops
+
+    wide = torch.ones(16, 16)
+    codes = wide.to(torch.float8_e4m3fn)
+    assert flops(codes, codes) == flops(codes, wide) / 2 == flops(wide, wide) / 2 == 16**3
