@@ -33,7 +33,8 @@ def summary(change: Change) -> dict[str, Any]:
 def sentence(change: Change) -> Text:
     """`faster: 1.20x ±0.5% the speed (train 1.30x ±0.5%, eval 1.10x ±0.5%)`"""
     modes = ", ".join(f"{mode} {wording.with_margin(ratio)}" for mode, ratio in change.ratios.items())
-    speed = f"{wording.with_margin(change.ratio)} the speed ({modes})" if change.ratio else ""
+    speed = f"{wording.with_margin(change.ratio)} the speed" if change.ratio else ""
+    speed += f" ({modes})" * (len(change.ratios) > 1)
     detail = "; ".join(filter(None, (speed, change.reason)))
     return Text.assemble(_outcome(change.outcome), f": {wording.one_line(detail)}" if detail else "")
 

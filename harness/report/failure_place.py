@@ -8,6 +8,7 @@ from harness.record import Record, compiler_errors
 _TRACEBACK = ("Traceback (most recent call last):", '  File "')
 _AFTER_A_MESSAGE = (*_TRACEBACK, "The above exception was", "During handling of", compiler_errors.PRINTED)
 _MOST_MESSAGE_LINES = 30
+_FILE_AND_LINE = re.compile(r"(?P<place>[^:\n]{1,255}\.\w+:\d+): (?:error: )?")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Exit)\b(?::|$)")
 
 
@@ -46,3 +47,14 @@ def failing_line(record: Record) -> int:
     )
     numbers = (*(compiler_errors.line_named(text, name) for text in texts), *map(int, reversed(frames)))
     return next((number for number in numbers if 0 < number <= record.source.count("\n") + 1), 0)
+
+
+def cause_first(record: Record) -> str:
+    """The reason with its trial, file and line moved behind the cause, since a narrow list shows only its start."""
+    message = record.failures[0].message if record.failures else ""
+    trial, found, rest = record.reason.partition(message) if message else ("", "", "")
+    if not found:
+        trial, message, rest = "", record.reason, ""
+    line = _FILE_AND_LINE.match(message)
+    place = ", ".join(filter(None, (line and line["place"], trial.rstrip(": "))))
+    return " \u00b7 ".join(filter(None, (message[line.end() if line else 0 :], place))) + rest

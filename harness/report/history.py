@@ -7,6 +7,7 @@ from rich.text import Text
 
 from harness.report import changes, figures, wording
 from harness.report.as_json import record_summary
+from harness.report.failure_place import cause_first
 from harness.report.screen import Screen, coloured, table
 from harness.results.change import Outcome
 from harness.results.history import Attempt, Standing, are_alike
@@ -59,7 +60,7 @@ def show(screen: Screen, attempts: Sequence[Attempt], best: Attempt | None, pres
             "the file's text" * (record.source == present),
             "another version of the problem" * (record.problem_hash != usual.problem_hash),
             wording.venue(conditions_of(record)) * (conditions_of(record) != conditions_of(usual)),
-            wording.one_line(record.reason, _REASON_CHARACTERS),
+            wording.one_line(cause_first(record), _REASON_CHARACTERS),
         )
         row = (
             str(attempt.number),

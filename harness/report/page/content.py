@@ -1,14 +1,13 @@
 """What the page holds of one record, as three pieces of JSON: its row, its details, and its log and source."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.record import LOAD, Record, Speedup, Verdict
 from harness.record.reasons import circumstances, terms_in
 from harness.report import figures, wording
-from harness.report.failure_place import failing_line, first_error
+from harness.report.failure_place import cause_first, failing_line, first_error
 from harness.report.timing_table import timing_table
 from harness.results.keys import key_of
 from harness.results.ranking import time_of
@@ -17,7 +16,6 @@ _ROW_REASON_CHARACTERS = 300
 _SOURCE_CHARACTERS = 200_000
 _LOG_END_CHARACTERS = 4_000  # kept of each end of a long log
 _LINE_CHARACTERS = 1_000
-_FILE_AND_LINE = re.compile(r"(?P<place>[^:\n]{1,255}\.\w+:\d+): (?:error: )?")
 
 
 def embedded(data: Any) -> str:
@@ -31,7 +29,7 @@ def row(record: Record, others: Sequence[Record]) -> str:
     compile_speedup = figures.compile_speedup(record)
     fields = {
         "model": wording.one_line(key_of(record).run),
-        "reason": wording.one_line(_cause_first(record), _ROW_REASON_CHARACTERS),
+        "reason": wording.one_line(cause_first(record), _ROW_REASON_CHARACTERS),
         "cautions": [wording.one_line(kind) for kind in dict.fromkeys(caution.kind for caution in record.cautions)],
         "kernel": record.own_kernel if record.verdict.accepted else "",
         "time": time and [_rounded(time.value_us)],
@@ -69,17 +67,6 @@ def texts(record: Record) -> str:
     error = first_error(log)
     fields = {"log": wording.printable(log), "errorLine": error and error[0] + 1, "source": wording.printable(source)}
     return embedded(_non_empty(fields))
-
-
-def _cause_first(record: Record) -> str:
-    """The reason with its trial, file and line moved behind the cause, since a narrow list shows only its start."""
-    message = record.failures[0].message if record.failures else ""
-    trial, found, rest = record.reason.partition(message) if message else ("", "", "")
-    if not found:
-        trial, message, rest = "", record.reason, ""
-    line = _FILE_AND_LINE.match(message)
-    place = ", ".join(filter(None, (line and line["place"], trial.rstrip(": "))))
-    return " \u00b7 ".join(filter(None, (message[line.end() if line else 0 :], place))) + rest
 
 
 def _non_empty(fields: dict[str, Any]) -> dict[str, Any]:
