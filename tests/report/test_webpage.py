@@ -210,6 +210,7 @@ def test_one_row_at_100x_leaves_the_other_bars_and_the_curve_readable(visit):
 def test_a_narrow_window_shows_the_train_and_eval_speedups(visit, width):
     page = visit([sample("a_model", 1, 2, eval=3), sample("another", 1, verdict=Verdict.COMPILE_ERROR)])
     page.set_viewport_size({"width": width, "height": 700})
+    page.reload()  # a resize redraws the rows a moment later
     for cell, text in ((".entry .train >> nth=0", "2.00"), (".entry .eval >> nth=0", "3.00")):
         box = page.locator(cell).bounding_box()
         assert page.inner_text(cell).startswith(text) and 0 < box["x"] < box["x"] + box["width"] <= width
@@ -375,6 +376,7 @@ def test_on_a_phone_a_reason_starts_with_its_cause(visit):
     failures = (Failure("declared trial 1", message, "eval", shape="32x256x4096, 256x256"),)
     page = visit([sample("run", 1, verdict=Verdict.COMPILE_ERROR, failures=failures, reason=reason(failures, 1))])
     page.set_viewport_size({"width": 360, "height": 700})
+    page.reload()
     text = page.text_content(".reason")
     assert text.startswith("arange's range must be a power of 2 ") and "kernel.py:17, declared trial 1 (eval" in text
     assert page.locator(".reason").bounding_box()["width"] > 250
