@@ -56,7 +56,7 @@ def test_limits_and_a_lying_worker_cost_one_row_each():
 def test_a_slow_solution_is_timed_on_fewer_shapes_rather_than_timed_out():
     jittered = problem("return x.relu()", "torch.randn(popcorn_pri.jitter_int(100))")
     with Evaluator(Settings(device="cpu", timeout_s=10)) as evaluator:
-        record = evaluator.evaluate(jittered, solution("time.sleep(0.08)\nreturn x.relu()", "import time"))
+        record = evaluator.evaluate(jittered, solution("time.sleep(0.11)\nreturn x.relu()", "import time"))
     assert record.verdict == "correct" and len(record.timings) == 2
     assert any("--timeout" in note for note in record.notes)
 
