@@ -141,10 +141,10 @@ def test_more_than_1024_open_files():
 
 def test_a_reference_that_hangs_in_a_timed_call_is_the_problems_fault(evaluator):
     short_watchdog = "from harness import limits\nlimits.LEAST_REFERENCE_S = 0\n"
-    hangs = "while any(frame.name == 'call_on' for frame in traceback.extract_stack()):\n    pass\nreturn x.relu()"
+    hangs = "while any(frame.name == 'make_calls' for frame in traceback.extract_stack()):\n    pass\nreturn x.relu()"
     text = problem(hangs, init=short_watchdog).replace("class Model", "import traceback\nclass Model")
     ((_, record),) = evaluator.run([job("right", RIGHT, replace(evaluator.settings, timeout_s=2), text)])
-    assert record.verdict == "problem_error" and "a timed call" in record.reason and "--timeout" in record.reason
+    assert record.verdict == "problem_error" and "in a loop of calls" in record.reason and "--timeout" in record.reason
 
 
 def test_each_job_has_its_own_settings(evaluator):

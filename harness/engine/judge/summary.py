@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from harness.engine.timing.statistics import mean_speedup, mean_time
 from harness.record import Record, Verdict
+from harness.record.means import mean_speedup, mean_time
 from harness.record.reasons import reason
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
         kernelbench=next((rule for rule in rules if not rule.correct), last.kernelbench),
         builds=tuple({build.key or build: build for record in reversed(records) for build in record.builds}.values()),
         dependencies=None if last.dependencies is None else _distinct(record.dependencies or () for record in records),
-        jittered_sizes=records[0].jittered_sizes,
+        jittered_sizes=by_workload[failures[0].workload if failures else next(iter(by_workload))].jittered_sizes,
         log="\n".join(_distinct([record.log] for record in records if record.log)),
     )
 

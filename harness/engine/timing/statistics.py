@@ -5,7 +5,7 @@ between the processes' medians, and never from a constant. All spreads are of lo
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from statistics import NormalDist, fmean, geometric_mean, median, quantiles, variance
@@ -109,15 +109,6 @@ def speedup(baseline: Estimate, solution: Estimate) -> Speedup:
     return Speedup(*_around(baseline.value_us / solution.value_us, (baseline.error + solution.error).half_width))
 
 
-def mean_speedup(speedups: Iterable[Speedup]) -> Speedup:
-    """The geometric mean. Averaging the bounds too errs on the wide side."""
-    return Speedup(*_geometric_means((one.value, one.low, one.high) for one in speedups))
-
-
-def mean_time(times: Iterable[Time]) -> Time:
-    return Time(*_geometric_means((one.value_us, one.low_us, one.high_us) for one in times))
-
-
 def half_width(interval: Speedup) -> float:
     return math.log(interval.high / interval.low) / 2
 
@@ -125,10 +116,6 @@ def half_width(interval: Speedup) -> float:
 def _within_mean(process: Sequence[Sequence[float]]) -> Spread:
     total = sum(map(within, process), Spread())
     return Spread(total.variance / len(process) ** 2, total.freedom)
-
-
-def _geometric_means(rows: Iterable[tuple[float, float, float]]) -> list[float]:
-    return [geometric_mean(column) for column in zip(*rows, strict=True)]
 
 
 def _around(value: float, half_log_width: float) -> tuple[float, float, float]:

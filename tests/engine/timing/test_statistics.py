@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from harness.engine.device.base import TracedCall
 from harness.engine.judge.measure.blocks import BlockTime
 from harness.engine.timing import statistics
-from harness.engine.timing.statistics import Spread, between, half_width, mean_speedup, speedup, undisturbed
+from harness.engine.timing.statistics import Spread, between, half_width, speedup, undisturbed
 from harness.record import Launch
+from harness.record.means import mean_speedup
 
 processes = st.lists(st.lists(st.floats(1, 1e6), min_size=3, max_size=20), min_size=1, max_size=5)
 

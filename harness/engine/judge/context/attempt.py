@@ -20,7 +20,6 @@ from harness.record import LOAD, Failure
 from harness.trial import Trial
 
 _BLANK = Source("blank", "import torch\n\nclass ModelNew(torch.nn.Module):\n    pass\n")
-_CALLS_OF_A_BASELINE = 64
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,8 @@ class Attempt:
         return WorkerClient(self.access, replace(self.request.job, solution=_BLANK), self.request.settings)
 
     def baseline_worker(self, baseline: str) -> WorkerClient:
-        """It is confined as the judge is, and has the reference's limits."""
+        """It is confined as the judge is, and each request has the limit of one call of the reference."""
         problem, settings = self.request.job.problem, self.request.settings
-        limits = {"timeout_s": _CALLS_OF_A_BASELINE * settings.reference_limit_s, "memory_gib": None}
+        limits = {"timeout_s": settings.reference_limit_s, "memory_gib": None}
         settings = replace(settings, sandbox=settings.for_reference().sandbox, **limits)  # type: ignore[arg-type]
         return WorkerClient(self.access, Job(problem, problem), settings, baseline=baseline)

@@ -299,7 +299,7 @@ class WorkerClient:
             self.spent_s += (waited_s := time.monotonic() - started)
             if building:
                 self._building_left_s[building] -= waited_s
-            else:
+            elif not self._baseline:  # whose limit is for each request
                 self._running_left_s -= waited_s
 
     def _say_slow(self) -> None:
