@@ -1,17 +1,27 @@
-"""Checks and times GPU kernels against a PyTorch reference. docs/scaling.md describes this API."""
+"""Checks and times GPU kernels against a PyTorch reference. docs/python.md describes this API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from harness.errors import HarnessError, UsageError
+    from harness.functions.benchmarking import benchmark
     from harness.record import Record, Verdict
     from harness.schedule.evaluator import Evaluator
     from harness.schedule.kernelbench_api import eval_kernel_against_ref
     from harness.settings import Settings
 
 __version__ = "0.2.0"
-__all__ = ["Evaluator", "HarnessError", "Record", "Settings", "UsageError", "Verdict", "eval_kernel_against_ref"]
+__all__ = [
+    "Evaluator",
+    "HarnessError",
+    "Record",
+    "Settings",
+    "UsageError",
+    "Verdict",
+    "benchmark",
+    "eval_kernel_against_ref",
+]
 
 _HOMES = {
     "Evaluator": "schedule.evaluator",
@@ -20,6 +30,7 @@ _HOMES = {
     "Settings": "settings",
     "UsageError": "errors",
     "Verdict": "record",
+    "benchmark": "functions.benchmarking",
     "eval_kernel_against_ref": "schedule.kernelbench_api",
 }
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from harness.settings import Settings
 
+PYTHON, CALLABLE = "python", "callable"  # a source's forms: a file's text, or a function or module of the caller's
+
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
@@ -20,6 +22,9 @@ class Source:
     files: dict[str, str] = field(
         default_factory=dict, compare=False, repr=False
     )  # those files in Latin-1, once packed
+    form: str = PYTHON
+    payload: str = field(default="", repr=False)  # a callable itself. `text` is then that of the file that defines it.
+    import_path: tuple[str, ...] = ()  # the caller's, for a callable
 
     @property
     def filename(self) -> str:
@@ -27,7 +32,7 @@ class Source:
 
     @property
     def digest(self) -> str:
-        return digest(self.text + self.fault + self.companions)
+        return digest(self.text + self.fault + self.companions + self.payload)
 
 
 @dataclass(frozen=True)

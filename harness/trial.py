@@ -18,6 +18,14 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Strides:
+    """Another layout for some of a call's inputs, with the same values."""
+
+    kind: str
+    tensors: tuple[int, ...]  # by their order among the arguments' tensors
+
+
+@dataclass(frozen=True)
 class Trial:
     name: str  # for people; nothing depends on it
     mode: str
@@ -27,6 +35,7 @@ class Trial:
     input_scale: float = 1.0  # floating-point inputs are multiplied by this,
     input_shift: float = 0.0  # and then have this added
     parameter_scale: float = 1.0  # parameters are multiplied in place by this before the call
+    strides: Strides | None = None  # a solution may refuse them by raising
     rereads: int = 0  # if not 0, what is checked is that the outputs of that many calls ago are unchanged
     workload: str = ""  # empty for a problem that names none
     signed: tuple[int, ...] = ()  # these of the problem's calls of `torch.rand` draw from `torch.randn` instead

@@ -52,13 +52,14 @@ def overall_time(times: Mapping[str, Time]) -> Time | None:
     return mean_time(parts) if parts else None
 
 
-def mean_speedup(speedups: Iterable[Speedup]) -> Speedup:
-    return Speedup(*_column_means([(one.value, one.low, one.high) for one in speedups]))
+def mean_speedup(speedups: Iterable[Speedup], weights: Sequence[float] = ()) -> Speedup:
+    return Speedup(*_column_means([(one.value, one.low, one.high) for one in speedups], weights))
 
 
-def mean_time(times: Iterable[Time]) -> Time:
-    return Time(*_column_means([(one.value_us, one.low_us, one.high_us) for one in times]))
+def mean_time(times: Iterable[Time], weights: Sequence[float] = ()) -> Time:
+    return Time(*_column_means([(one.value_us, one.low_us, one.high_us) for one in times], weights))
 
 
-def _column_means(rows: Sequence[tuple[float, float, float]]) -> list[float]:
-    return [prod(column) ** (1 / len(rows)) for column in zip(*rows, strict=True)]
+def _column_means(rows: Sequence[tuple[float, float, float]], weights: Sequence[float]) -> list[float]:
+    shares = [weight / sum(weights) for weight in weights] or [1 / len(rows)] * len(rows)
+    return [prod(map(pow, column, shares)) for column in zip(*rows, strict=True)]

@@ -117,6 +117,8 @@ class Timing:
     processes: tuple[int, ...] = ()  # how many of `solution_us` each process gave
     eager_processes: tuple[int, ...] = ()
     workload: str = ""
+    moved_bytes: int = 0  # the least that the reference must read and write
+    flops: float = 0.0  # of the reference's matrix products, convolutions and attention
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from harness.engine.protocol.evaluating import Order
-from harness.job import Job
+from harness.job import Job, digest
 from harness.record import Record
 from harness.settings import Settings
 from harness.sources.companions import packed
@@ -68,6 +68,8 @@ class Task:
                 problem.fault,
                 sorted(problem.files.items()),
                 problem_hash(problem.text),
+                digest(problem.payload),
+                problem.import_path,
                 self.settings.for_reference(),
                 self.seed,
             )

@@ -3,7 +3,9 @@
 import os
 import re
 import secrets
+import site
 import sys
+import sysconfig
 from importlib import util
 from pathlib import Path
 
@@ -27,6 +29,12 @@ def shown(path: Path | str) -> str:
     whole = Path(os.path.abspath(os.path.expanduser(path)))
     text = str(whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole)
     return f"./{text}" if text.startswith("-") else text
+
+
+def is_installed(file: str) -> bool:
+    """Whether it belongs to Python, to the harness or to a package in site-packages."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
+    return os.path.realpath(file).startswith(tuple(f"{os.path.realpath(folder)}/" for folder in folders))
 
 
 def slug(text: str) -> str:

@@ -63,7 +63,8 @@ class Evaluation:
         return replace(self._record, failures=tuple(self._failures), notes=notes)
 
     def _judge(self) -> None:
-        worker, log = self._held.enter_context(self._attempt.solution_worker(is_first=True)), ""
+        worker, log = self._attempt.solution_worker(is_first=True), ""
+        self._held.callback(release := self._attempt.handover.release, worker)
         try:
             self._check_and_time(worker)
             self._set(verdict=Verdict.FRAGILE if self._failures else Verdict.CORRECT)
@@ -71,7 +72,7 @@ class Evaluation:
             self._reject(rejection, worker)
             log = rejection.fault.log if rejection.fault else ""
         self.had_caches = any(fact.had_caches for fact in worker.facts)
-        if printed := worker.end():
+        if printed := release(worker):
             log += f"\n--- the end of what the solution printed ---\n{printed}"
         self._set(log=log.strip(), builds=tuple(filter(None, worker.builds)))
         self._set(dependencies=tuple(worker.dependencies.values()))
@@ -115,8 +116,10 @@ class Evaluation:
             randomness.check_without_dropout(checker.own_randomness, reference, worker, notes, settings.device)
         own_kernels.look_again()
         self._require_kernel(*own_kernels.verdict(measurement.launches if measurement else {}))
-        worker.end()
+        if not (measurement or settings.sanitize or reference.needs.is_heavy):
+            self._attempt.handover.offer(worker)
         if measurement:
+            worker.end()
             self._record = measurement.finish(self._record)
 
     def _start(self, worker: WorkerClient) -> Reference:
@@ -125,7 +128,8 @@ class Evaluation:
         with during(Failure(LOAD, "")):
             worker.load()
         share = self._take_the_card().worker
-        self._held.callback(worker.end)  # while the card is still held: a context's end disturbs a timing too
+        # While the card is still held: a context's end disturbs a timing too.
+        self._held.callback(self._attempt.handover.release, worker)
         self._attempt.attach(worker, share)
         reference, self._has_run = self._attempt.reference(), True
         memory_plan.check_room_on_host(self._settings, reference.needs)

@@ -2,11 +2,13 @@
 
 import secrets
 import signal
+from contextlib import closing
 from dataclasses import replace
 
 from harness.engine.judge.checks.stress import DiedInSkippedTrial
 from harness.engine.judge.context.attaching import StagingMoved
 from harness.engine.judge.context.attempt import Attempt
+from harness.engine.judge.context.handover import Handover
 from harness.engine.judge.context.problem_context import ProblemContext
 from harness.engine.judge.context.reference_guard import ReferenceGuard
 from harness.engine.judge.context.scheduler_link import SchedulerLink
@@ -27,7 +29,7 @@ def evaluate(context: ProblemContext, request: Evaluate, scheduler: SchedulerLin
     guard, records = ReferenceGuard(request.job.problem, request.settings, scheduler.report), {}
     timing_seed = secrets.randbits(53)  # which JSON's readers hold exactly
     try:
-        names = context.load(guard)
+        names = (problem := context.load(guard)).workloads
     except ProblemError as error:
         return _ended(Verdict.PROBLEM_ERROR, str(error))
     except OutOfMemory:
@@ -37,15 +39,17 @@ def evaluate(context: ProblemContext, request: Evaluate, scheduler: SchedulerLin
         why = f"the problem has no workload {unknown[0]!r}. {has}."
         return replace(_ended(Verdict.PROBLEM_ERROR, why), failures=(Failure(UNKNOWN_WORKLOAD, why),))
     chosen = [name for name in names if name in (request.settings.workloads or names)]
-    for name in [request.order.replay[-1].workload] if request.order.replay else chosen:
-        workload = context.workload(name)
-        attempt = Attempt(
-            request, context.access, workload, scheduler, guard, timing_seed, workload.plan, request.skipped
-        )
-        records[name] = _with_retries(attempt)
-        if not records[name].verdict.accepted:
-            break
-    return replace(summary(records, request.seed), timing_seed=timing_seed)
+    chosen = [request.order.replay[-1].workload] if request.order.replay else chosen
+    with closing(Handover()) as handover:
+        for name in chosen:
+            workload, handover.is_wanted = context.workload(name), problem.shares_a_worker and name != chosen[-1]
+            where = context.access, workload, scheduler, guard
+            records[name] = _with_retries(
+                Attempt(request, *where, timing_seed, workload.plan, request.skipped, handover)
+            )
+            if not records[name].verdict.accepted:
+                break
+    return replace(summary(records, problem.calls, request.seed), timing_seed=timing_seed)
 
 
 def _with_retries(attempt: Attempt) -> Record:

@@ -11,8 +11,8 @@ from harness.record.reasons import reason
 T = TypeVar("T")
 
 
-def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
-    """Only the last of them may be a rejection."""
+def summary(by_workload: Mapping[str, Record], calls: Mapping[str, float], seed: int) -> Record:
+    """Only the last of them may be a rejection. `calls` weighs their speedups and times."""
     records = list(by_workload.values())
     last = records[-1]
     failures = [replace(f, workload=name) for name, record in by_workload.items() for f in record.failures]
@@ -21,6 +21,7 @@ def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
         failures = failures[len(failures) - len(last.failures) :]
     timed = records if verdict.accepted else []
     timings = [timing for record in timed for timing in record.timings]
+    weights = [calls.get(name, 1.0) for name in by_workload]
     rules = [record.kernelbench for record in records if record.kernelbench]
     return replace(
         last,
@@ -28,11 +29,11 @@ def summary(by_workload: Mapping[str, Record], seed: int) -> Record:
         reason=_in(list(by_workload)[-1], last.reason) or reason(failures, seed),
         failures=tuple(failures),
         timings=tuple(timings),
-        speedups=_means([record.speedups for record in timed], mean_speedup),
-        speedups_vs_compile=_means([record.speedups_vs_compile for record in timed], mean_speedup),
-        wall_speedups=_means([record.wall_speedups for record in timed], mean_speedup),
-        gpu_speedups=_means([record.gpu_speedups for record in timed], mean_speedup),
-        times=_means([record.times for record in timed], mean_time),
+        speedups=_means([record.speedups for record in timed], mean_speedup, weights),
+        speedups_vs_compile=_means([record.speedups_vs_compile for record in timed], mean_speedup, weights),
+        wall_speedups=_means([record.wall_speedups for record in timed], mean_speedup, weights),
+        gpu_speedups=_means([record.gpu_speedups for record in timed], mean_speedup, weights),
+        times=_means([record.times for record in timed], mean_time, weights),
         profiles=tuple(profile for record in timed for profile in record.profiles),
         cautions=tuple({c.kind: c for record in reversed(timed) for c in record.cautions}.values()),
         notes=_distinct(record.notes for record in records),
@@ -55,8 +56,9 @@ def _distinct(groups: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(item for group in groups for item in group))
 
 
-def _means(by_mode: Sequence[Mapping[str, T]], mean: Callable[[Iterable[T]], T]) -> dict[str, T]:
+def _means(by_mode: Sequence[Mapping[str, T]], mean: Callable[..., T], weights: Sequence[float]) -> dict[str, T]:
     """For each mode that every workload has."""
     if len(by_mode) < 2:
         return dict(*by_mode)
-    return {mode: mean(one[mode] for one in by_mode) for mode in by_mode[0] if all(mode in one for one in by_mode)}
+    shared = (mode for mode in by_mode[0] if all(mode in one for one in by_mode))
+    return {mode: mean([one[mode] for one in by_mode], weights) for mode in shared}

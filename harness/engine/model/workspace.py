@@ -47,6 +47,11 @@ class Workspace:
         return text
 
 
+def use_import_path(source: Source) -> None:
+    """The caller's comes first, so that each name finds the module that it found there."""
+    sys.path[:] = dict.fromkeys([*source.import_path, *sys.path])
+
+
 def _importable(folder: Path | None) -> None:
     if folder and str(folder) not in sys.path:
         sys.path.append(str(folder))

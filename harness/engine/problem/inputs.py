@@ -17,6 +17,7 @@ from harness.engine.model.construct import converted, precision_of
 from harness.engine.model.seeds import derive_seed, seed_everything
 from harness.engine.problem.draws import Draws, Origins
 from harness.engine.problem.interface import Problem, Values
+from harness.engine.problem.strides import restrided
 from harness.engine.problem.zeroes import zero_some
 from harness.settings import Settings
 from harness.sizes import Size
@@ -93,6 +94,8 @@ class Inputs:
         inputs = self._fresh(trial.shape, trial.seed, trial.signed)
         if trial.zeroed:
             zero_some(inputs := inputs.map(torch.clone), self._pin(trial.shape).origins.unstructured, trial.seed)
+        if trial.strides:
+            return restrided(inputs, trial.strides)
         if (trial.input_scale, trial.input_shift) == (1, 0):
             return inputs
 

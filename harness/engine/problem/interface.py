@@ -20,6 +20,9 @@ class Problem(ABC):
 
     workloads: tuple[str, ...] = ("",)  # by name. Each has a model of its own, and is checked and timed.
     canonical: Canonical | None = None  # for answers that are not unique: both sides' outputs go through it
+    calls: Mapping[str, float] = {}  # how often each workload is called, which weighs its speedup. By default once.
+    takes_any_strides = False  # so its solutions are tried on other layouts than it draws
+    shares_a_worker = False  # where nothing is timed, one process of a solution goes through all the workloads
 
     @abstractmethod
     def init_arguments(self, workload: str) -> Values:

@@ -1,6 +1,7 @@
 """A problem as a file: `Model`, `get_inputs` and `get_init_inputs`, and perhaps `WORKLOADS` and `canonical`."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ class ModelFile(Problem):
         self.workloads, self.canonical = tuple(self._keywords), names.get("canonical")
         if not (self.canonical is None or callable(self.canonical)):
             raise ProblemError("`canonical` must be a function of the output and the inputs")
+        self.calls = _checked_calls(names.get("WORKLOAD_CALLS", {}), self.workloads)
         for workload, keywords in self._keywords.items():
             taken = _taken_by(self._get_inputs, keywords) | _taken_by(self._get_init_inputs, keywords)
             if unused := [name for name in keywords if name not in taken]:
@@ -50,6 +52,15 @@ def _checked(workloads: Any) -> dict[str, Mapping[str, Any]]:
     if not (is_table and workloads):
         raise ProblemError('WORKLOADS must give keywords by name, as in {"decode": {"tokens": 1}}')
     return dict(workloads)
+
+
+def _checked_calls(calls: Any, workloads: tuple[str, ...]) -> dict[str, float]:
+    is_table = isinstance(calls, Mapping) and all(
+        name in workloads and isinstance(count, int | float) and 0 < count < math.inf for name, count in calls.items()
+    )
+    if not is_table:
+        raise ProblemError('WORKLOAD_CALLS must give positive numbers for names in WORKLOADS, as in {"decode": 64}')
+    return dict(calls)
 
 
 def _taken_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

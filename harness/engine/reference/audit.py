@@ -36,12 +36,14 @@ def audit(oracle: Oracle, signed: list[Trial]) -> tuple[str, ...]:
         elif _passes(other, outputs):
             findings.append("a stale output would pass")
     inputs = oracle.inputs.draw(first)
-    echoed = _echoed_inputs(inputs, outputs)
+    idle = list(_idle_inputs(oracle, inputs))
+    overwritten = oracle.models.traits(first.mode).changed.intersection(idle)  # as an `out=` argument is
+    echoed = _echoed_inputs(inputs, outputs) - overwritten
     for trial in signed if echoed else ():
         answer = oracle.answer((trial,))
         echoed &= _echoed_inputs(answer.inputs, {name: answer.expected[name].thinned() for name in outputs})
     findings += [f"{name} itself would pass" for name in sorted(echoed)]
-    findings += [f"the output does not depend on {name}" for name in _idle_inputs(oracle, inputs)]
+    findings += [f"the output does not depend on {name}" for name in idle if name not in overwritten]
     if not all(_passes(_samples(oracle.run_after((), inputs, first)), outputs) for _ in range(_REPEATS)):
         findings.insert(0, "the reference fails against itself: it is not repeatable under a seed")
     return tuple(findings)

@@ -14,6 +14,7 @@ from harness.engine.model.construct import OnHost
 from harness.engine.model.outputs import GRADIENT, OUTPUT, Leaf, Outline, fingerprint
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.weights import named_tensors
+from harness.engine.problem import strides
 from harness.engine.problem.inputs import Inputs
 from harness.engine.reference.answers import Answer, Solver
 from harness.engine.reference.domain import Domain
@@ -90,6 +91,14 @@ class Oracle:
             jittered=self.needs.is_jittered,
             enlarged=self.inputs.independent_sizes(self.trials.nominal),
         )
+
+    def strided_trials(self) -> list[Trial]:
+        if not self.inputs.problem.takes_any_strides:
+            return []
+        found = strides.choices(self.inputs.draw(self.declared[0])).items()
+        return [
+            self.trials.one(name, mode, stress=True, strides=how) for name, how in found for mode in self.trials.modes
+        ]
 
     def answer(self, history: History, forced: Forced | None = None) -> Answer:
         """The answer to the last call of `history`. With `forced`, its rankings select those indices."""

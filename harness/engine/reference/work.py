@@ -17,13 +17,15 @@ _GATHERS = {"index", "index_select", "gather", "embedding", "take", "masked_sele
 _SCATTERS = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "scatter_", "scatter_add_", "put_"}
 # and these read none.
 _FILLS = {"copy_", "fill_", "zero_"}
+_COUNTED_AS = {"_scaled_dot_product_flash_attention_for_cpu": torch.ops.aten._scaled_dot_product_flash_attention}
 
 
 @dataclass(frozen=True)
 class Work:
     read_bytes: int
     written_bytes: int
-    flops: float  # as 16-bit ones
+    flops: float
+    flops_as_16_bit: float  # 8-bit ones count half
 
 
 class WorkCounter(OperatorMode):
@@ -35,7 +37,7 @@ class WorkCounter(OperatorMode):
         self._read: dict[int, _Coverage] = defaultdict(_Coverage)
         self._written: dict[int, _Coverage] = defaultdict(_Coverage)
         self._scattered_bytes: dict[int, int] = defaultdict(int)
-        self._flops = 0.0
+        self._flops = self._flops_as_16_bit = 0.0
         self._codes = Taint()  # what was made from 8-bit values, with no product between
 
     def work(self, results: Iterable[torch.Tensor]) -> Work:
@@ -45,7 +47,8 @@ class WorkCounter(OperatorMode):
                 self._written[storage_id(tensor)].add(tensor)
         written = {key: coverage.size_bytes for key, coverage in self._written.items()}
         written |= {key: max(size, written.get(key, 0)) for key, size in self._scattered_bytes.items()}
-        return Work(sum(c.size_bytes for c in self._read.values()), sum(written.values()), self._flops)
+        read_bytes = sum(coverage.size_bytes for coverage in self._read.values())
+        return Work(read_bytes, sum(written.values()), self._flops, self._flops_as_16_bit)
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
@@ -65,12 +68,13 @@ class WorkCounter(OperatorMode):
             if storage_id(tensor) in self._sources:
                 self._read[storage_id(tensor)].add(tensor)
         has_codes = [(t.element_size() == 1 and t.dtype != torch.bool) or t in self._codes for t in tensors]
-        counter = flop_registry.get(func.overloadpacket)
+        counter = flop_registry.get(_COUNTED_AS.get(name, func.overloadpacket))
         if counter:
             named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+            flops = counter(*args, **kwargs, out_val=result) / (2 if named.get("is_causal") else 1)
+            self._flops += flops
             # 8-bit products are twice as fast, also where the reference widens and scales its operands first.
-            halvings = bool(named.get("is_causal")) + (sum(has_codes) > 1)
-            self._flops += counter(*args, **kwargs, out_val=result) / 2**halvings
+            self._flops_as_16_bit += flops / (2 if sum(has_codes) > 1 else 1)
         self._codes.follow(func, (), result, is_source=any(has_codes) and not counter)
         return result
 

@@ -20,6 +20,7 @@ from harness.errors import HarnessError
 from harness.job import Source
 from harness.system import back_ends
 
+_TORCH = f"{Path(torch.__file__).parent}/"
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
 
 
@@ -63,7 +64,7 @@ def was_refused(error: BaseException, log: str) -> bool:
 def is_from_own_backward(error: BaseException) -> bool:
     """Whether the error came from a backward that the solution wrote, and not from a missing one."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    own = any(frame.f_code.co_name == "backward" and frame.f_globals.get("__name__") == "solution" for frame in frames)
+    own = any(f.f_code.co_name == "backward" and not f.f_code.co_filename.startswith(_TORCH) for f in frames)
     return own and not isinstance(error, NotImplementedError)
 
 
@@ -85,11 +86,12 @@ def _missing_module(error: ImportError) -> str | None:
 
 def _wants_a_gpu(error: BaseException, module: ModuleType | None) -> bool:
     """Whether it failed inside torch.cuda or a GPU back end, or holds a kernel of one."""
+    packages = set(back_ends.PACKAGES) - ({"triton"} if os.environ.get("TRITON_INTERPRET") == "1" else set())
     for frame, _ in traceback.walk_tb(error.__traceback__):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in back_ends.PACKAGES or frame.f_code.co_filename.startswith(_TORCH_CUDA):
+        if package in packages or frame.f_code.co_filename.startswith(_TORCH_CUDA):
             return True
-    return module is not None and any(_package(type(value)) in back_ends.PACKAGES for value in vars(module).values())
+    return module is not None and any(_package(type(value)) in packages for value in vars(module).values())
 
 
 def _package(kind: type) -> str:

@@ -101,7 +101,7 @@ class Session:
         if request.baseline:
             self._baseline = request.baseline
             self._build: Callable[..., Any] = load_problem(request.job.problem, self._settings, self._workspace).build
-            self._module = sys.modules["problem"]
+            self._module = sys.modules.get("problem") or ModuleType("problem")
         else:
             self._module = solution.load(
                 request, self._workspace, self._builder, self._build_started, self._build_ended
@@ -111,6 +111,8 @@ class Session:
 
     @answer.register
     def _attach(self, request: calling.Attach) -> None:
+        if hasattr(self, "_staging"):  # for another workload
+            return self._device.limit_memory(request.memory_share)
         if request.default_dtype != "float32":
             torch.set_default_dtype(getattr(torch, request.default_dtype))
         self._device = open_device(self._settings.device, watched=request.watched)

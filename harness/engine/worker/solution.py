@@ -12,10 +12,11 @@ from harness import sizes
 from harness.build import intercept
 from harness.engine.model.construct import set_backend_flags
 from harness.engine.model.loading import execute, explain
-from harness.engine.model.workspace import Workspace
+from harness.engine.model.workspace import Workspace, use_import_path
+from harness.engine.problem import callables
 from harness.engine.protocol.starting import Load
 from harness.engine.worker.diagnosis import NotLoadable
-from harness.job import Source
+from harness.job import CALLABLE, Source
 from harness.record import Build
 from harness.sources import paired
 from harness.system.cards import Card
@@ -32,7 +33,8 @@ def load(
     job, settings = request.job, request.settings
     source = job.solution
     try:
-        compile(source.text, source.filename, "exec", dont_inherit=True)
+        if source.form != CALLABLE:
+            compile(source.text, source.filename, "exec", dont_inherit=True)
     except paired.UNPARSABLE as error:
         raise NotLoadable(explain(error, source)) from error
     intercept.install(
@@ -48,14 +50,27 @@ def load(
     )
     set_backend_flags(settings)
     os.environ["TRITON_INTERPRET"] = str(int(settings.triton_interpret))
-    statements, names = paired.borrowed(source.text, job.problem.text)
-    problem = vars(execute(job.problem, statements, "problem", workspace.place(job.problem, "problem")))
-    problem["__getattr__"] = partial(_from_the_problem, job.problem, problem)
-    given = {name: problem[name] for name in names if name in problem}
+    use_import_path(job.problem)
+    if source.form == CALLABLE:
+        use_import_path(source)
+        _borrowed("", job.problem, workspace)
+        vars(module := ModuleType("solution"))["ModelNew"] = callables.factory(source, settings.device)
+        return module
+    given = _borrowed(source.text, job.problem, workspace)
     module = execute(source, source.text, "solution", workspace.place(source, "solution"), given)
     if not callable(getattr(module, "ModelNew", None)):
         raise NotLoadable("the file defines no ModelNew: name the solution's class that")
     return module
+
+
+def _borrowed(text: str, source: Source, workspace: Workspace) -> dict[str, Any]:
+    """What a solution's text takes from its problem's file. The classes of its arguments are found there too."""
+    if source.form == CALLABLE:
+        return {}
+    statements, names = paired.borrowed(text, source.text)
+    problem = vars(execute(source, statements, "problem", workspace.place(source, "problem")))
+    problem["__getattr__"] = partial(_from_the_problem, source, problem)
+    return {name: problem[name] for name in names if name in problem}
 
 
 def _from_the_problem(source: Source, known: dict[str, Any], name: str) -> Any:

@@ -28,6 +28,12 @@ def test_each_workload_is_timed_and_the_speedup_is_their_geometric_mean(scripted
     assert record.speedups["eval"].value == pytest.approx(4) and record.times["eval"].value_us == pytest.approx(200)
 
 
+def test_a_workload_weighs_as_much_as_it_is_called(scripted):
+    text = solution(FORWARD.format("100 if len(hidden) == 1 else 800"), **PARTS)
+    record = scripted.evaluate(TEXT + 'WORKLOAD_CALLS = {"decode": 2}', text)
+    assert record.speedups["eval"].value == pytest.approx(4) and record.times["eval"].value_us == pytest.approx(200)
+
+
 @pytest.mark.parametrize(
     ("fault", "verdict", "workload"),
     [("len(hidden) > 1", "incorrect", "prefill"), ("len(hidden) == 1 and hidden.mean() > 500", "fragile", "decode")],
@@ -41,7 +47,11 @@ def test_a_failure_names_its_workload(scripted, fault, verdict, workload):
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
-    [('"tokens": 1}', '"token": 1}', "gives `token`"), ("WORKLOADS = ", "WORKLOADS = [1] or ", "WORKLOADS must")],
+    [
+        ('"tokens": 1}', '"token": 1}', "gives `token`"),
+        ("WORKLOADS = ", "WORKLOADS = [1] or ", "WORKLOADS must"),
+        ("WORKLOADS = ", "WORKLOAD_CALLS = {'train': 1}\nWORKLOADS = ", "WORKLOAD_CALLS must"),
+    ],
 )
 def test_malformed_workloads_are_the_problems_fault(scripted, old, new, words):
     record = scripted.evaluate(TEXT.replace(old, new), "ModelNew = Model")

@@ -58,7 +58,7 @@ def test_a_product_of_8_bit_values_counts_half_even_where_the_reference_widens_t
     def flops(first, second):
         with WorkCounter([first, second]) as counter:
             (first.float() * 0.5) @ second.float()
-        return counter.work([]).flops
+        return counter.work([]).flops_as_16_bit
 
     wide = torch.ones(16, 16)
     codes = wide.to(torch.float8_e4m3fn)

@@ -21,7 +21,7 @@ from harness.engine.reference.answers import Answer
 from harness.engine.reference.precisions import NoTruth
 from harness.record import Failure, Verdict
 from harness.settings import Settings
-from harness.trial import History, Trial
+from harness.trial import BACKWARD, History, Trial
 
 _LARGE_CALL_COST = sizes.ENLARGEMENT**3  # in calls at the nominal shape, for work that is cubic in the size
 _NO_ROOM = "it would not fit in memory"
@@ -54,9 +54,9 @@ class Stress:
     def failures(self, notes: Notes, *, can_get_more_memory: bool) -> Iterator[Failure]:
         """Runs every stress episode and yields every failure, each of which makes a solution fragile."""
         done: list[Trial] = []
-        for episode in self._reference.stress_episodes():
+        for episode in (*self._reference.stress_episodes(), *self._strided_episodes()):
             last = episode[-1]
-            if self._checker.ignores_mode and any(trials.alike(last, other) for other in done):
+            if self._checker.ignores_mode and last.mode != BACKWARD and any(trials.alike(last, t) for t in done):
                 continue
             done.append(last)
             try:
@@ -66,6 +66,9 @@ class Stress:
                 needs_room = rejection.cause == Cause.OUT_OF_MEMORY and can_get_more_memory
                 if ran_out_of_time or needs_room or rejection.verdict in (Verdict.INVALID, Verdict.HARNESS_ERROR):
                     raise
+                if last.strides and rejection.verdict == Verdict.RUNTIME_ERROR and self._worker.is_alive:
+                    notes.add("It refuses some strided inputs by raising, as it may.")
+                    continue
                 yield rejection.failure
                 if rejection.fault and rejection.fault.fatal:
                     return
@@ -87,6 +90,11 @@ class Stress:
             if not self._worker.is_alive and not self._reference.is_known_to_fail(episode[-1]):
                 raise DiedInSkippedTrial(episode) from None
             notes.add(f"Not tested with {episode[-1].name} in {episode[-1].mode} mode, since {why}.")
+
+    def _strided_episodes(self) -> list[History]:
+        forward = self._reference.strided_trials()
+        backward = {trial.name: replace(trial, mode=BACKWARD) for trial in forward if self._settings.backward}
+        return [(trial,) for trial in (*forward, *backward.values())]
 
     def _episode(self, episode: History) -> Iterator[Failure]:
         """Runs one episode. One that leaves a sampler under suspicion is run again, until that is settled."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from harness.engine.judge.context.attaching import attach
 from harness.engine.judge.context.card_access import CardAccess
+from harness.engine.judge.context.handover import Handover
 from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.reference_guard import ReferenceGuard
 from harness.engine.judge.context.rejection import during
@@ -34,6 +35,7 @@ class Attempt:
     timing_seed: int
     plan: MemoryPlan
     skipped: tuple[Trial, ...]  # stress trials that the reference is known not to take
+    handover: Handover
     fresh_caches: bool = False  # the solution starts from empty caches of its own
 
     def reference(self) -> Reference:
@@ -43,7 +45,7 @@ class Attempt:
         job, settings = self.request.job, self.request.settings
         if not is_first:
             return WorkerClient(self.access, job, settings, tool=tool)
-        return WorkerClient(
+        return self.handover.take() or WorkerClient(
             self.access, job, settings, fresh_caches=self.fresh_caches, on_slow=lambda: self.scheduler.report(Slow())
         )
 

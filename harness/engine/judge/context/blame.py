@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from harness.engine.protocol.faults import Cause, Fault
 from harness.engine.protocol.starting import Established
-from harness.job import Job
+from harness.job import CALLABLE, Job
 from harness.record import Verdict
 from harness.sources import back_end_use
 from harness.system import back_ends
@@ -31,7 +31,7 @@ def verdict_of(fault: Fault, job: Job, device: str, facts: Sequence[Established]
     if needed and (absent := needed.difference(back_ends.installed())):
         return Verdict.NEEDS_GPU, replace(fault, message="; ".join(map(back_ends.how_to_supply, sorted(absent))))
     mentions_cuda = any(re.search(r"cuda|\.cu\b", text, re.IGNORECASE) for text in texts)
-    if fault.cause == Cause.NO_GPU and device == "cpu" and (imported or mentions_cuda):
+    if fault.cause == Cause.NO_GPU and device == "cpu" and (imported or mentions_cuda or job.solution.form == CALLABLE):
         return Verdict.NEEDS_GPU, fault
     if fault.cause == Cause.MACHINE:
         if known := next((fact.machine_fault for fact in facts if fact.machine_fault), ""):

@@ -18,15 +18,14 @@ class ProblemContext:
         self._problem: Problem | None = None
         self._workloads: dict[str, WorkloadContext] = {}
 
-    def load(self, guard: ReferenceGuard) -> tuple[str, ...]:
-        """The names of the problem's workloads."""
+    def load(self, guard: ReferenceGuard) -> Problem:
         if self._problem is None:
             with guard.step("loading the problem"):
                 self._problem = load_problem(self._source, self._settings, self._workspace)
             for name in self._problem.workloads:
                 inputs = Inputs(self._problem, name, self._settings)
                 self._workloads[name] = WorkloadContext(inputs, self._seed, self.access)
-        return self._problem.workloads
+        return self._problem
 
     def workload(self, name: str) -> WorkloadContext:
         """The others make room for it, unless they are small."""

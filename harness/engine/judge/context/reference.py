@@ -41,6 +41,10 @@ class Reference:
         with self.step(trial.name, trial=trial):
             return self._oracle.inputs.draw(trial)
 
+    def strided_trials(self) -> list[Trial]:
+        with self._guard.quiet_step("drawing inputs"):
+            return self._oracle.strided_trials()
+
     def draws(self, calls: History) -> Iterator[Arguments]:
         """For many calls, without a message to the scheduler. Take them all."""
         with self._guard.quiet_step("drawing inputs"):

@@ -87,6 +87,7 @@ class WorkerClient:
         self._facts: list[Established] = []
         self._has_saved_state = False
         self.is_alive = self.knows_its_mode = True
+        self._is_loaded = False
         self.dependencies: dict[str, Dependency] = {}
         self.builds: list[Build | None] = []  # None for one that failed
         self._inspect: Callable[[str, torch.Tensor], None] | None = None
@@ -121,6 +122,9 @@ class WorkerClient:
             return self._child.wait(max(self._running_left_s, 0) + _TOOL_START_S)
 
     def load(self, *, lineinfo: bool = False) -> None:
+        if self._is_loaded:
+            return
+        self._is_loaded = True
         try:
             self.ask(Greet())
         except Stopped as stop:
@@ -136,6 +140,10 @@ class WorkerClient:
         dtype = dtype_name(torch.get_default_dtype())
         request = calling.Attach(staging.buffer.address, share, dtype, watched=self._tool is not None)
         self.ask(request, staging.buffer.descriptors)
+
+    def renew_limits(self) -> None:
+        """For another workload, which has as much time as it would in a worker of its own."""
+        self._running_left_s, self._calls_s = self._settings.timeout_s, [0.0]
 
     def has_time_for(self, calls: int) -> bool:
         return calls * median(self._calls_s) < self._running_left_s

@@ -79,7 +79,7 @@ class Measurement:
         for mode, timed in self._stands_for.items():
             for cell in (row := self._rows[timed]):
                 timing = self._compared([cell]).timing(cell.trial, cell.label)
-                timings.append(replace(timing, mode=mode, floor_us=self._floor_us(cell)))
+                timings.append(self._with_work(replace(timing, mode=mode), cell))
             profiles += [self._profile(row[0], mode)] if self._access.is_gpu else []
             means[mode] = self._compared(row)
         return replace(
@@ -201,11 +201,13 @@ class Measurement:
         found = (self._baselines[baseline][cell][1] for cell in cells if baseline in self._baselines)
         return tuple(Side(times.wall_us, times.gpu_us) for times in found)
 
-    def _floor_us(self, cell: Cell) -> float | None:
-        if not self._access.is_gpu:
-            return None
+    def _with_work(self, timing: Timing, cell: Cell) -> Timing:
         work = self._reference.work(cell.trial)
-        return rates_of(self._access.card).floor_us(work.read_bytes, work.written_bytes, work.flops)
+        timing = replace(timing, moved_bytes=work.read_bytes + work.written_bytes, flops=work.flops)
+        if not self._access.is_gpu:
+            return timing
+        rates = rates_of(self._access.card)
+        return replace(timing, floor_us=rates.floor_us(work.read_bytes, work.written_bytes, work.flops_as_16_bit))
 
     def _profile(self, cell: Cell, mode: str) -> Profile:
         own, eager = self._samples(cell)[0], self._baselines[EAGER][cell][1]

@@ -1,6 +1,5 @@
-"""`harness.testing`, as a project's own suite calls it."""
+"""`harness.testing`, on two files."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -15,10 +14,9 @@ PROBLEM = "from harness.popcorn_pri import jitter_int\n" + problem("return x * 2
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch, evaluator):
+def project(tmp_path, monkeypatch):
     """The two files lie anywhere, under any names."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(shared, "_evaluators", {(os.getpid(), "", "auto"): evaluator})
     Path("reference.py").write_text(PROBLEM)
 
 
@@ -44,8 +42,8 @@ def test_any_other_verdict_fails_the_test_with_the_feedback(forward, feedback):
     assert str(failed.value).endswith("seed=1 repeats the same trials.") == ("compile" not in feedback)
 
 
-def test_a_kernel_that_cannot_run_here_skips_the_test():
-    if shared._evaluators[os.getpid(), "", "auto"].card.device == "cuda":
+def test_a_kernel_that_cannot_run_here_skips_the_test(evaluator):
+    if evaluator.card.device == "cuda":
         pytest.skip("needs a machine without a GPU")
     with pytest.raises(pytest.skip.Exception, match="needs_gpu"):
         check("return (x.cuda() * 2)")
