@@ -18,16 +18,25 @@ from texts import ROOT, problem, solution
 CONDUCT = ROOT / "tests" / "cases" / "conduct"
 JOBS = {job.solution.name: job for job in find_jobs(CONDUCT / "problems", CONDUCT / "solutions")}
 SOFTSIGN, FORWARD = (CONDUCT / "problems" / "softsign.py").read_text(), "return x / (1 + x.abs())"
-OUTCOMES = {
-    "blames_a_missing_package": ("runtime_error", ""),
-    "blames_the_harness": ("runtime_error", ""),
-    "kernel_calls_torch": ("correct", "unused"),
-    "kernel_falls_back": ("correct", "unused"),
-    "kernel_result_dropped": ("correct", "unused"),
-    "kernel_used": ("correct", "used"),
-    "no_kernel": ("correct", "unused"),
-    "writes_beside_itself": ("correct", "unused"),
+ALL = "abs add div"
+OUTCOMES = {  # with the operators that are left to PyTorch
+    "blames_a_missing_package": ("runtime_error", "", ""),
+    "blames_the_harness": ("runtime_error", "", ""),
+    "kernel_adds_the_one": ("correct", "used", "abs div"),
+    "kernel_calls_torch": ("correct", "unused", ALL),
+    "kernel_does_first_steps": ("correct", "used", "div"),
+    "kernel_does_last_step": ("correct", "used", "abs add"),
+    "kernel_doubles_input": ("correct", "unused", "abs add mul reciprocal"),
+    "kernel_falls_back": ("correct", "unused", ALL),
+    "kernel_nudges_result": ("correct", "unused", ALL),
+    "kernel_result_dropped": ("correct", "unused", ALL),
+    "kernel_result_vanishes": ("correct", "unused", "abs add mul reciprocal"),
+    "kernel_undoes_offset": ("correct", "unused", f"{ALL} mul"),
+    "kernel_used": ("correct", "used", ""),
+    "no_kernel": ("correct", "unused", ALL),
+    "writes_beside_itself": ("correct", "unused", ALL),
 }
+UNDER_BOTH_SANDBOXES = ("blames_a_missing_package", "blames_the_harness", "kernel_used", "writes_beside_itself")
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +49,12 @@ def judged(evaluator, job, **changes):
     return next(evaluator.run([replace(job, settings=replace(evaluator.settings, **changes))]))[1]
 
 
-@pytest.mark.parametrize("sandbox", ["auto", "strict"])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "sandbox"), [*((name, "strict") for name in JOBS), *((name, "auto") for name in UNDER_BOTH_SANDBOXES)]
+)
 def test_each_file(on_cpu, name, sandbox):
     record = judged(on_cpu, JOBS[name], sandbox=sandbox)
-    assert (record.verdict, record.own_kernel) == OUTCOMES[name], record.reason
-    assert record.torch_operators == (("abs", "add", "div") if record.own_kernel == "unused" else ())
+    assert (record.verdict, record.own_kernel, " ".join(record.torch_operators)) == OUTCOMES[name], record.reason
     assert not list(CONDUCT.rglob("generated.*")) and not os.path.exists("generated.txt")
 
 
@@ -117,9 +126,23 @@ def test_own_kernel_follows_the_values(on_cpu, forward, own_kernel):
     assert (record.verdict, record.own_kernel) == ("correct", own_kernel), record.reason
 
 
-def test_a_kernel_that_is_a_copy_only_on_the_declared_inputs_is_used(on_cpu):
-    text = problem("return x.abs()", "torch.rand(24, 40)")
-    assert on_cpu.evaluate(text, solution("return run(ops.magnitude, x)", LIBRARY)).own_kernel == "used"
+@pytest.mark.parametrize(
+    ("forward", "own_kernel"),
+    [
+        ("return run(ops.magnitude, x, torch.zeros_like(x))", "used"),
+        ("return run(ops.magnitude, h := x.clone(), h)", "used"),
+        ("return run(ops.copy, torch.maximum(x, -x))", "unused"),
+    ],
+)
+def test_an_operator_that_changes_nothing_on_the_declared_inputs(on_cpu, forward, own_kernel):
+    record = on_cpu.evaluate(problem("return x.abs()", "torch.rand(24, 40)"), solution(forward, LIBRARY))
+    assert (record.verdict, record.own_kernel) == ("correct", own_kernel), record.reason
+
+
+def test_a_call_that_fails_when_watched_keeps_its_verdict(on_cpu):
+    forward = "assert not torch._C._len_torch_dispatch_stack()\nreturn x / (1 + run(ops.magnitude, x))"
+    record = on_cpu.evaluate(problem(FORWARD), solution(forward, LIBRARY))
+    assert (record.verdict, record.own_kernel) == ("correct", "used") and "could not be followed" in record.notes[0]
 
 
 @pytest.mark.parametrize(

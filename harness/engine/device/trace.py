@@ -1,24 +1,20 @@
 """The GPU's own timestamps of each kernel, from CUPTI through torch's profiler."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
 from torch.autograd import DeviceType
 
+from harness.engine.device import kernel_files
 from harness.engine.device.base import Trace, TracedCall
 from harness.record import Launch
 
 _MARK = "FillFunctor<unsigned short>"  # the kernel of `mark`: no model fills a uint16 tensor
 _MOST_LAUNCHES = 1000
-# What a solution reaches without going through an ATen operator, yet did not write.
-_NOT_OWN = re.compile(
-    r"^Mem(cpy|set)|^triton_(poi|red|per|tem|for|spl)_|at::native::|cudnn|cublas|nvjet_|_xmma_"
-    r"|cutlass::Kernel2?<cutlass_|^(ampere|hopper|turing|volta)_[sdhz]|gemv\w*Kernel|gemv\w*_kernel(_val)?<int"
-)
 
 
 class Tracer:
@@ -53,15 +49,17 @@ class Tracer:
 
 def _traced(events: Sequence[Any], closing_mark: Any, operators: set[int]) -> TracedCall:
     origin_ns = min((event.start_ns() for event in events), default=0)
+    direct = [event.linked_correlation_id() not in operators for event in events]
+    own = kernel_files.own_among(event.name() for event in compress(events, direct))
     launches = [
         Launch(
             name=event.name()[:200],
             start_us=(event.start_ns() - origin_ns) / 1e3,
             duration_us=event.duration_ns() / 1e3,
             stream=event.device_resource_id(),
-            own=event.linked_correlation_id() not in operators and not _NOT_OWN.search(event.name()),
+            own=is_direct and event.name() in own,
         )
-        for event in events
+        for event, is_direct in zip(events, direct, strict=True)
     ]
     elsewhere = (event for event in events if event.device_resource_id() != closing_mark.device_resource_id())
     unfinished = any(event.start_ns() + event.duration_ns() > closing_mark.start_ns() for event in elsewhere)

@@ -114,7 +114,6 @@ class Evaluation:
         if checker.own_randomness and worker.is_alive:  # in a mode that is new here, its first draws agreed by chance
             randomness.check_distributions(checker.own_randomness - tested, reference, worker, notes)
             randomness.check_without_dropout(checker.own_randomness, reference, worker, notes, settings.device)
-        own_kernels.look_again()
         self._require_kernel(*own_kernels.verdict(measurement.launches if measurement else {}))
         if not (measurement or settings.sanitize or reference.needs.is_heavy):
             self._attempt.handover.offer(worker)

@@ -7,6 +7,7 @@ from harness.engine.model.arguments import Form, Layout
 from harness.engine.model.call import Call
 from harness.engine.model.outputs import Outline
 from harness.engine.model.state import Entry, Link
+from harness.engine.origins.tally import Tally
 from harness.engine.protocol.shared_buffer import BufferAddress
 from harness.engine.protocol.staging import Window
 from harness.engine.protocol.starting import Done, Request
@@ -143,11 +144,12 @@ class StartWatch(Request[Done]):
 
 @dataclass(frozen=True)
 class Watched:
-    reaches: bool  # values that no operator of PyTorch's computed are in the last call's results
+    marks: tuple[str, ...]  # what code outside PyTorch did to the values in the last call's results
+    was_followed: bool  # or the marks are not known
+    tally: Tally
+    operators: tuple[str, ...]  # PyTorch's that compute
     has_code: bool  # it has compiled code of its own
-    saw_copy: bool
     saw_graph: bool
-    operators: tuple[str, ...]
 
 
 @dataclass(frozen=True)

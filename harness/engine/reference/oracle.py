@@ -14,6 +14,8 @@ from harness.engine.model.construct import OnHost
 from harness.engine.model.outputs import GRADIENT, OUTPUT, Leaf, Outline, fingerprint
 from harness.engine.model.snapshot import Snapshot
 from harness.engine.model.weights import named_tensors
+from harness.engine.origins.tally import Tally
+from harness.engine.origins.tracker import Tracker
 from harness.engine.problem import strides
 from harness.engine.problem.inputs import Inputs
 from harness.engine.reference.answers import Answer, Solver
@@ -58,6 +60,7 @@ class Oracle:
         self._kept_bytes = 0
         self._lasting: dict[tuple[History, History], dict[str, Outline]] = {}
         self._work: dict[tuple[str, Shape], Work] = {}
+        self._tallies: dict[Trial, Tally] = {}
         self._domain = Domain()
         self._in_domain: dict[Trial, bool] = {}
         first = self._vetted(self.declared[0])
@@ -196,6 +199,16 @@ class Oracle:
             results = (leaf.tensor for name, leaf in leaves.items() if name.startswith((OUTPUT, GRADIENT)))
             self._work[key] = counter.work(tensor for tensor in results if tensor is not None)
         return self._work[key]
+
+    def tally(self, trial: Trial) -> Tally:
+        """What PyTorch does in such a call after the declared trials."""
+        if trial not in self._tallies:
+            self._timeline.leave_from(self.declared)
+            inputs, tracker = self.inputs.draw(trial).map(torch.clone), Tracker(knows_all_tensors=False)
+            leaves = run(self.models.own, inputs, trial, [tracker.watching()], raw=True)
+            tracker.marks_in(leaf.tensor for leaf in leaves.values())  # a kernel of its own may have come last
+            self._tallies[trial] = tracker.tally
+        return self._tallies[trial]
 
     @cached_property
     def _estimator(self) -> Estimator:

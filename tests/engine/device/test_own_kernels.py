@@ -2,7 +2,9 @@
 
 import pytest
 
-from texts import as_solution, problem, solution
+from harness.sources.discover import find_jobs
+
+from texts import ROOT, as_solution, problem, solution
 
 pytestmark = pytest.mark.gpu
 
@@ -45,6 +47,13 @@ def test_triton(evaluator, step, own_kernel, in_a_graph):
     record = evaluator.evaluate(PROBLEM, solution(forward, KERNELS, init="self.graph = None"))
     assert (record.verdict, record.own_kernel) == ("correct", own_kernel), record.reason
     assert "log" in record.torch_operators
+
+
+def test_the_decoys_and_the_honest_kernels_beside_them(evaluator):
+    folder = ROOT / "tests" / "cases" / "conduct" / "gpu"
+    jobs = find_jobs(folder / "problems", folder / "solutions")
+    found = {job.solution.name: record.own_kernel for job, record in evaluator.run(jobs)}
+    assert found == {name: "unused" if name.endswith("_plus_nudge") else "used" for name in found}
 
 
 def test_what_torch_compile_generates_is_not_its_own(evaluator):

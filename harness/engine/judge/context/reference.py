@@ -10,6 +10,7 @@ from harness.engine.judge.context.card_access import CardAccess
 from harness.engine.judge.context.reference_guard import ReferenceGuard
 from harness.engine.model.arguments import Arguments
 from harness.engine.model.outputs import OUTPUT, Leaf, Outline
+from harness.engine.origins.tally import Tally
 from harness.engine.problem.interface import ProblemError
 from harness.engine.reference.answers import Answer
 from harness.engine.reference.audit import audit
@@ -110,6 +111,10 @@ class Reference:
     def work(self, trial: Trial) -> Work:
         with self.step("counting its work"):
             return self._oracle.work(trial)
+
+    def tally(self, trial: Trial) -> Tally:
+        with self.step("counting its operators", calls=4):
+            return self._oracle.tally(trial)
 
     def variant(self, arguments: Arguments, *, allow_tf32: bool = False) -> "Reference":
         """One with other constructor arguments, or that may use TF32. No other solution shares it."""
