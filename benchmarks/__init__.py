@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios measured in one run. Run each with `python -m benchmarks.NAME`."""
+"""Speed and memory as ratios in one run, and what the checks catch. Run each with `python -m benchmarks.NAME`."""
