@@ -18,7 +18,7 @@ from harness.engine.protocol.evaluating import Baseline, BaselineCell
 from harness.engine.timing import statistics
 from harness.engine.timing.timings import is_host_bound
 
-_FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8
+_FEWEST_PROCESSES, _MOST_PROCESSES = 3, 12
 _BUDGETS_FOR_PROCESSES = 24
 _TIGHT = 0.004  # the half-width that its spread would give a solution from one process
 _ENOUGH_PROCESSES = 5  # more only narrow the interval much where the host is the limit

@@ -31,7 +31,7 @@ from harness.record import Caution, Launch, Profile, Record, Timing, Verdict
 from harness.trial import BACKWARD
 
 _TRACED_CALLS = {"wall": 8, "gpu": 32}  # by the clock that ranks
-_FEWEST_PROCESSES, _MOST_PROCESSES = 3, 8  # of a solution that the host limits
+_FEWEST_PROCESSES, _MOST_PROCESSES = 3, 12  # of a solution that the host limits
 _BUDGETS_FOR_PROCESSES = 14
 _TIGHT = 0.045
 _CALLS_FOR_A_CELL = 32
