@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.errors import HarnessError, UsageError
     from harness.functions.benchmarking import benchmark
+    from harness.models.applying import apply
+    from harness.models.capturing import capture
     from harness.record import Record, Verdict
     from harness.schedule.evaluator import Evaluator
     from harness.schedule.kernelbench_api import eval_kernel_against_ref
@@ -19,7 +21,9 @@ __all__ = [
     "Settings",
     "UsageError",
     "Verdict",
+    "apply",
     "benchmark",
+    "capture",
     "eval_kernel_against_ref",
 ]
 
@@ -30,7 +34,9 @@ _HOMES = {
     "Settings": "settings",
     "UsageError": "errors",
     "Verdict": "record",
+    "apply": "models.applying",
     "benchmark": "functions.benchmarking",
+    "capture": "models.capturing",
     "eval_kernel_against_ref": "schedule.kernelbench_api",
 }
 

@@ -76,7 +76,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_few_packages_import_torch():
     users = {package(module) for module, imported in IMPORTS.items() if "torch" in {i.split(".")[0] for i in imported}}
-    assert users == {"engine", "build", "popcorn_pri", "functions"}
+    assert users == {"engine", "build", "popcorn_pri", "functions", "models"}
 
 
 def test_importing_the_callers_modules_loads_no_slow_library():

@@ -12,7 +12,7 @@ from harness.engine.protocol.evaluating import Order
 from harness.job import Job, digest
 from harness.record import Record
 from harness.settings import Settings
-from harness.sources.companions import packed
+from harness.sources.companions import packed, with_tensors
 from harness.sources.paired import problem_hash
 from harness.system.child import Child
 
@@ -56,7 +56,9 @@ class Task:
     @cached_property
     def job(self) -> Job:
         """With the files beside its two sources, which are read when it is first needed."""
-        return replace(self._job, problem=packed(self._job.problem), solution=packed(self._job.solution))
+        problem = packed(self._job.problem)
+        problem = with_tensors(problem) if self.settings.sandbox == "strict" else problem  # it can read nothing else
+        return replace(self._job, problem=problem, solution=packed(self._job.solution))
 
     @cached_property
     def judge_key(self) -> str:

@@ -12,11 +12,12 @@ from itertools import islice
 from pathlib import Path
 
 from harness import limits
-from harness.job import Source, digest
+from harness.job import PYTHON, Source, digest
 
 COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inc", ".inl", ".ptx")
 _IMPORTED = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _IN_A_PATH = re.compile(r"""["'/]([\w.-]+)(?=["'/])""")
+_TENSOR_FILE = re.compile(r"""["']([^"'/\n\0]+\.safetensors)["']""")
 _ENTRIES_PER_SUBFOLDER = 2_000
 
 
@@ -111,7 +112,7 @@ def with_data(source: Source) -> Source:
     """A packed source, and also the other files beside it that it names in quotes, such as a table that it reads."""
     if not source.path:
         return source
-    folder, files = Path(source.path).parent, dict(source.files)
+    folder, files = Path(source.path).parent, dict(with_tensors(source).files)
     names = {name for text in (source.text, *files.values()) for name in _in_paths(text) if name[0] != "."}
     pending = [folder / name for name in sorted(names - {Path(source.path).name})]
     for path in islice(pending, _ENTRIES_PER_SUBFOLDER):
@@ -120,6 +121,15 @@ def with_data(source: Source) -> Source:
                 pending += (path / name for name in sorted(names.intersection(os.listdir(path))))
             elif path.is_file() and path.stat().st_size <= limits.SOURCE_BYTES:
                 files.setdefault(str(path.relative_to(folder)), path.read_bytes().decode("latin-1"))
+    return replace(source, files=files)
+
+
+def with_tensors(source: Source) -> Source:
+    """The source, and the safetensors files beside it that it names in quotes, as a captured problem does."""
+    files = dict(source.files)
+    for name in _TENSOR_FILE.findall(source.text) if source.path and source.form == PYTHON else ():
+        with suppress(OSError):
+            files[name] = files.get(name) or Path(source.path).with_name(name).read_bytes().decode("latin-1")
     return replace(source, files=files)
 
 

@@ -48,10 +48,11 @@ class ModelCaller:
         device: str,
         built_modes: modes.Modes,
         canonical: Canonical | None = None,
+        autocast: str = "",
     ) -> None:
         self.model, self.state, self._device, self._built_modes = model, state, device, built_modes
         self.forward: Callable[..., Any] = model
-        self._canonical = canonical
+        self._canonical, self._autocast = canonical, autocast
         self.canonicaliser: Canonicaliser | None = None  # for the last call
         self._incoming: dict[str, tuple[str, torch.Tensor]] = {}  # each output's gradient, with its layout
         self._fed: list[str] = []  # the outputs that the last call gave one
@@ -72,6 +73,7 @@ class ModelCaller:
             tensors = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in tensors]
         arguments = form.bind(tensors)
         forward, given = bound(self.forward, arguments), dict(walk(arguments, INPUT))
+        forward = partial(self._under_autocast, forward) if self._autocast else forward
         if mode != BACKWARD:
             return Prepared(forward, arguments, given, None)
         candidates = given | self.state.tensors("parameter")
@@ -100,6 +102,10 @@ class ModelCaller:
         for name in self._fed if call.variables else ():
             leaves[INCOMING + name] = Leaf("tensor", self._incoming[name][1])
         return leaves
+
+    def _under_autocast(self, forward: Callable[[], Any]) -> Any:
+        with torch.autocast(self._device, getattr(torch, self._autocast)):
+            return forward()
 
     def _with_gradients(
         self, forward: Callable[[], Any], variables: dict[str, torch.Tensor], incoming: str

@@ -18,9 +18,10 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 class Snapshot:
     """Restores in place, so that every tensor keeps its address and every object its identity."""
 
-    def __init__(self, model: nn.Module, namespaces: Sequence[object] = ()) -> None:
+    def __init__(self, model: nn.Module, namespaces: Sequence[object] = (), left_out: Sequence[object] = ()) -> None:
         """`namespaces` are modules and classes whose plain values count as state too."""
         self._user_module = type(model).__module__
+        self._left_out = set(map(id, left_out))
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._generators: dict[torch.Generator, torch.Tensor] = {}
@@ -70,7 +71,7 @@ class Snapshot:
         ]
 
     def _visit(self, value: Any) -> None:
-        if id(value) in self._containers or id(value) in self._tensors:
+        if id(value) in self._containers or id(value) in self._tensors or id(value) in self._left_out:
             return
         if isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not value.is_meta:

@@ -46,6 +46,17 @@ def vary(tensor: torch.Tensor, default: float, seed: int) -> None:
     tensor.copy_(default * (1 + noise) if default else noise / 2)
 
 
+def vary_constants(layer: nn.Module, seed: int) -> None:
+    """For a layer that is a constructor's argument: its constant parameters, and its norms' constant statistics."""
+    for name, kind, tensor in named_tensors(layer):
+        owner, _, own_name = name.rpartition(".")
+        is_statistic = own_name in _NORM_DEFAULTS and isinstance(layer.get_submodule(owner), _NORMS)
+        if (kind == "parameter" or is_statistic) and tensor.is_floating_point() and tensor.element_size() > 1:
+            flat = tensor.detach().reshape(-1)
+            if len(flat) and flat[0].isfinite() and bool((flat == flat[0]).all()):
+                vary(tensor, float(flat[0]), derive_seed(seed, name))
+
+
 @contextmanager
 def varied_norms(seed: int) -> Iterator[dict[int, tuple[torch.Tensor, torch.Tensor, float]]]:
     """Gives norm layers random values as they are built, so that a constructor that folds them sees those.

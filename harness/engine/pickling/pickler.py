@@ -43,18 +43,19 @@ class Pickled:
         return value
 
 
-def pickled(value: Any, by_value: Callable[[ModuleType], bool] = lambda module: False) -> Pickled:
+def pickled(value: Any, by_value: Callable[[ModuleType], bool], *, with_text: bool = True) -> Pickled:
     """Code travels by its name if it can be imported, unless `by_value` holds for its module. Raises as pickle does.
 
-    If an object in such a module cannot be pickled, the module is imported after all.
+    If an object in such a module cannot be pickled, the module is imported after all. `with_text` adds the text of
+    the files whose code travels.
     """
     try:
-        return _pickled(value, by_value)
+        return _pickled(value, by_value, with_text)
     except (pickle.PicklingError, TypeError, ValueError, RuntimeError):
-        return _pickled(value, lambda module: False)
+        return _pickled(value, lambda module: False, with_text)
 
 
-def _pickled(value: Any, by_value: Callable[[ModuleType], bool]) -> Pickled:
+def _pickled(value: Any, by_value: Callable[[ModuleType], bool], with_text: bool) -> Pickled:
     with _registering, ExitStack() as registered:
         pickler = _Pickler(body := io.BytesIO(), by_value, registered)
         pickler.dump(value)
@@ -63,7 +64,7 @@ def _pickled(value: Any, by_value: Callable[[ModuleType], bool]) -> Pickled:
             done += named
             pickler.dump(list(map(operators.Named, named)))
         pickler.dump([])
-    lines = {name: found for name in sorted(pickler.files) if (found := linecache.getlines(name))}
+    lines = {name: found for name in sorted(pickler.files) if with_text and (found := linecache.getlines(name))}
     tensors = [tensor for _, tensor in pickler.tensors.values()]
     return Pickled(pickle.dumps(lines) + body.getvalue(), tensors, tuple(pickler.folders), bool(pickler.files))
 

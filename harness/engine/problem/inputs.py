@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from harness import sizes
 from harness.engine.compare.distance import is_inexact
@@ -15,6 +16,7 @@ from harness.engine.memory_plan import is_out_of_memory
 from harness.engine.model.arguments import Arguments, Layout, taken_apart
 from harness.engine.model.construct import converted, precision_of
 from harness.engine.model.seeds import derive_seed, seed_everything
+from harness.engine.model.weights import vary_constants
 from harness.engine.problem.draws import Draws, Origins
 from harness.engine.problem.interface import Problem, Values
 from harness.engine.problem.strides import restrided
@@ -59,7 +61,12 @@ class Inputs:
     def init_arguments(self, seed: int) -> Arguments:
         seed_everything(derive_seed(seed, "init inputs"))
         with sizes.steered(sizes.NOMINAL):
-            return self._taken_apart(self.problem.init_arguments(self.workload))
+            arguments = self._taken_apart(self.problem.init_arguments(self.workload))
+        if any(view.parameter for view in arguments.form.layout.views):  # now, so that a constructor may fold them
+            values = (arguments := arguments.map(torch.clone)).values
+            for layer in (value for value in tree_leaves(values) if isinstance(value, torch.nn.Module)):
+                vary_constants(layer, seed)
+        return arguments
 
     def is_jittered(self, shape: Shape) -> bool:
         return bool(self._pin(shape).sizes) and self._jitter != sizes.NOMINAL

@@ -21,6 +21,7 @@ class Problem(ABC):
     workloads: tuple[str, ...] = ("",)  # by name. Each has a model of its own, and is checked and timed.
     canonical: Canonical | None = None  # for answers that are not unique: both sides' outputs go through it
     calls: Mapping[str, float] = {}  # how often each workload is called, which weighs its speedup. By default once.
+    autocast: str = ""  # the dtype of the `torch.autocast` under which both sides are called, if any
     takes_any_strides = False  # so its solutions are tried on other layouts than it draws
     shares_a_worker = False  # where nothing is timed, one process of a solution goes through all the workloads
 

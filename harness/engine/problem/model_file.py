@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from harness.engine.model.arguments import dtype_name
 from harness.engine.model.loading import execute
 from harness.engine.problem.interface import Problem, ProblemError, Values
 from harness.job import Source
@@ -26,6 +28,8 @@ class ModelFile(Problem):
         self.workloads, self.canonical = tuple(self._keywords), names.get("canonical")
         if not (self.canonical is None or callable(self.canonical)):
             raise ProblemError("`canonical` must be a function of the output and the inputs")
+        if (autocast := names.get("AUTOCAST")) in (torch.float16, torch.bfloat16):
+            self.autocast = dtype_name(autocast)
         self.calls = _checked_calls(names.get("WORKLOAD_CALLS", {}), self.workloads)
         for workload, keywords in self._keywords.items():
             taken = _taken_by(self._get_inputs, keywords) | _taken_by(self._get_init_inputs, keywords)

@@ -51,6 +51,7 @@ class Construct(Request[Entries]):
     counted: tuple[float, ...] = ()  # the values to count in each tensor
     is_large: bool = False
     reference_modes: dict[str, bool] = field(default_factory=dict)  # where it was not built in train mode
+    autocast: str = ""
 
 
 @dataclass(frozen=True)

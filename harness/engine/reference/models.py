@@ -81,8 +81,10 @@ class Models:
     def __init__(self, inputs: Inputs, arguments: Arguments, trials: Trials, on_host: OnHost) -> None:
         self._inputs, self._settings, self._trials, self._on_host = inputs, inputs.settings, trials, on_host
         self.arguments, self.seed = arguments, derive_seed(trials.seed, "construct")
+        self.autocast = inputs.problem.autocast
         built = self._build(self.seed)
         self.entries, self.is_lazy, self.built_modes = describe(built), built.was_lazy, built.modes
+        self.stays_in_eval = not any(module.training for module in built.model.modules())  # as a captured layer does
         self.own = self._caller(built.model, self.entries)
         self._traits: dict[str, Traits] = {}
         for mode in self._settings.modes:
@@ -111,7 +113,7 @@ class Models:
                 if name in state.links:
                     state.write(name, tensor)
             convert(model, dtype)
-        return self._caller(model, self.entries)
+        return self._caller(model, self.entries, is_wide=dtype is not None)
 
     def first_inputs(self) -> Arguments:
         """The inputs on which a lazy model makes its weights."""
@@ -127,13 +129,14 @@ class Models:
             on_host=self._on_host,
         )
 
-    def _caller(self, model: nn.Module, entries: Iterable[Entry]) -> ModelCaller:
+    def _caller(self, model: nn.Module, entries: Iterable[Entry], *, is_wide: bool = False) -> ModelCaller:
         return ModelCaller(
             model,
             LinkedState.identity(model, entries),
             self._settings.device,
             self.built_modes,
             self._inputs.problem.canonical,
+            autocast="" if is_wide else self.autocast,
         )
 
     def _survey(self, mode: str) -> Traits:
@@ -148,7 +151,7 @@ class Models:
             given = inputs.map(torch.clone)
             products = ProductSurvey(sources := [*given.memories, *self.own.model.parameters()])
             leaves = run(self.own, given, trial, [Unwritten(marks=False), observer, products])
-            knows_its_mode = reads.check()
+            knows_its_mode = reads.check() and not self.stays_in_eval
         following = next_host_numbers()
         seed_everything(forward_seed(trial))
         after = {name: leaf.tensor for name, leaf in leaves.items() if leaf.tensor is not None}
@@ -196,6 +199,7 @@ class Models:
             entry
             for entry in self.entries
             if entry.default is not None and not entry.varied and "float" in entry.dtype
+            if entry.registration >= 0 or not any(view.parameter for view in self.arguments.form.layout.views)
             if entry.kind == "parameter" or (BUFFER + entry.name in statistics and entry.shape not in ((), (1,)))
         ]
         tensors = {name: tensor for name, _, tensor in named_tensors(self.own.model)}

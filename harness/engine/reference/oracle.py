@@ -88,9 +88,10 @@ class Oracle:
 
     def stress_episodes(self) -> list[History]:
         settings = self.inputs.settings
+        trains = "train" in settings.modes and not self.models.stays_in_eval
         return self.trials.stress(
             floats=self._has_floats,
-            parameters=self.needs.parameter_bytes > 0 and ("train" in settings.modes or settings.backward),
+            parameters=self.needs.parameter_bytes > 0 and (trains or settings.backward),
             jittered=self.needs.is_jittered,
             enlarged=self.inputs.independent_sizes(self.trials.nominal),
         )

@@ -151,6 +151,7 @@ class Session:
         self._forward = torch.compile(built.model, dynamic=False) if self._baseline == COMPILED else built.model
         keeps_its_modes = request.plain or request.reference_modes  # KernelBench's rule never calls `train`
         self._built_modes = request.reference_modes | built.modes if keeps_its_modes else {}
+        self._autocast = request.autocast
         self._link(())
         self._inspect()
         return calling.Entries(describe(built, request.counted), built.was_lazy)
@@ -314,7 +315,7 @@ class Session:
 
     def _link(self, links: tuple[Link, ...]) -> None:
         self._state = LinkedState(self._model, links)
-        self._caller = ModelCaller(self._model, self._state, self._device.name, self._built_modes)
+        self._caller = ModelCaller(self._model, self._state, self._device.name, self._built_modes, None, self._autocast)
         self._single = SingleCalls(self._caller, self._device)
 
     def _inspect(self) -> None:

@@ -48,7 +48,8 @@ class SolutionChecker:
     @property
     def ignores_mode(self) -> bool:
         """Whether neither model has looked at its mode, so that a call in one stands for the other too."""
-        return not (self._reference.models.traits("train").knows_its_mode or self._worker.knows_its_mode)
+        models = self._reference.models
+        return models.stays_in_eval or not (models.traits("train").knows_its_mode or self._worker.knows_its_mode)
 
     def answer(self, history: History) -> Answer:
         if self._reference.needs.is_large and self._worker.is_alive:

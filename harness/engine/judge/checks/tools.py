@@ -97,7 +97,7 @@ class Tools:
         models, trials = self._reference.models, self._reference.trials
         worker.load(lineinfo=True)
         worker.attach(staging, 1.0 if self._has_whole_card else _SHARE)
-        worker.construct(models.arguments, models.seed, reference_modes=models.built_modes)
+        worker.construct(models.arguments, models.seed, reference_modes=models.built_modes, autocast=models.autocast)
         for kind in kinds:
             for mode in trials.modes:
                 trial = trials.one("watched call", mode, replace(trials.odd(1), kind=kind, given=self._settings.sizes))

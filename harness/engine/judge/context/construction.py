@@ -50,4 +50,5 @@ def _construct(
         first_inputs=first_inputs,
         is_large=models.parameter_bytes > LARGE_MODEL_BYTES,
         reference_modes=models.built_modes,
+        autocast=models.autocast,
     )

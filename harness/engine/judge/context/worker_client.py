@@ -185,10 +185,12 @@ class WorkerClient:
         first_inputs: Arguments | None = None,
         is_large: bool = False,
         reference_modes: dict[str, bool] | None = None,
+        autocast: str = "",
     ) -> calling.Entries:
         self._has_saved_state = False
         sent = Arguments.of((arguments.values, presets, first_inputs and first_inputs.values), self._device.name)
-        return self.ask_with(sent, calling.Construct(sent.form, seed, plain, counted, is_large, reference_modes or {}))
+        request = calling.Construct(sent.form, seed, plain, counted, is_large, reference_modes or {}, autocast)
+        return self.ask_with(sent, request)
 
     def assign(self, values: dict[str, torch.Tensor]) -> None:
         """Overwrites the solution's counterparts of these tensors of the reference."""
