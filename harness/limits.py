@@ -11,3 +11,6 @@ REASON_CHARACTERS = 2_000
 LEAST_REFERENCE_S = 60.0  # however short the timeout, a call of the reference gets this long
 DEPENDENCIES = 2_000  # files and packages of one result
 SLOW_S = 10.0  # a solution that holds others up for longer is ended, and run again last
+DISK_BYTES, FILES = 4 << 30, 100_000  # in a solution's scratch folder, and again in its own caches
+PROCESSES, PROCESSES_PER_CORE, THREADS_PER_PROCESS = 256, 2, 16  # the last as an average over all that it may have
+STOPPED_S = 5.0  # a judge or a fork server that was stopped from outside is resumed after this

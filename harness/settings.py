@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from harness import limits
 from harness.errors import SettingError
@@ -33,6 +34,8 @@ class Settings:
     time_budget_s: float = 0.25  # of sampling, for each mode and shape
     memory_gib: float | None = None  # host memory of one solution; None is half the machine's, or the container's
     sandbox: str = "auto"
+    allow_read: tuple[str, ...] = ()  # files and folders that the sandbox also shows
+    allow_env: tuple[str, ...] = ()  # variables that it also passes on
     require_kernel: bool = False
     check_only: bool = False
     rank: str = "wall"  # which speedup ranks and scores
@@ -56,6 +59,13 @@ class Settings:
                 raise SettingError(name, f"is {value}. Give a positive number.")
         if self.sanitize and self.sandbox == "strict":
             raise SettingError("sanitize", "cannot run in the strict sandbox. Use the sandbox auto, or leave it out.")
+        for name in ("allow_read", "allow_env"):
+            given = getattr(self, name)
+            grants = tuple(map(str, [given] if isinstance(given, str | PurePath) else given))
+            if any(not grant or "\0" in grant or (name == "allow_env" and "=" in grant) for grant in grants):
+                what = "a variable's name alone" if name == "allow_env" else "a file or a folder"
+                raise SettingError(name, f"holds an empty or a malformed value. Give {what}.")
+            object.__setattr__(self, name, grants)
         if any(size < 1 for size in self.sizes):
             raise SettingError("sizes", f"is {self.sizes}. Give positive integers.")
         if not (isinstance(self.workloads, tuple | list) and all(isinstance(n, str) and n for n in self.workloads)):
@@ -98,10 +108,11 @@ class Settings:
 
     def for_reference(self) -> "Settings":
         """The part that the reference's answers depend on."""
-        sandbox = "strict" if self.sandbox == "strict" else "off"  # only that level confines the problem
         shared = Settings(
-            device=self.device, mode=self.mode, precision=self.precision, allow_tf32=self.allow_tf32, sandbox=sandbox
+            device=self.device, mode=self.mode, precision=self.precision, allow_tf32=self.allow_tf32, sandbox="off"
         )
+        if self.sandbox == "strict":  # only that level confines the problem
+            shared = replace(shared, sandbox="strict", allow_read=self.allow_read, allow_env=self.allow_env)
         return replace(shared, sizes=self.sizes, only_sizes=True) if self.only_sizes else shared
 
     def for_verdict(self) -> "Settings":

@@ -27,6 +27,7 @@ from harness.errors import HarnessError, UsageError
 from harness.system.paths import cache_dir
 
 DEFAULT_GIB = 10.0
+OWN_SHARE = 0.25  # of that, for the solutions' own caches
 _SHRINK_TO = 0.8  # of the limit, so that a full cache is not scanned on every build
 _KEY = re.compile(r"[0-9a-f]{32}")
 _FILE = re.compile(r"\w[\w.+-]*")
@@ -66,14 +67,14 @@ def obtain(key: str, make: Callable[[Path], None], held: ExitStack) -> Path:
         if _is_intact(entry):
             return entry
         discard(key)
-    limit_bytes = _limit_bytes()
+    most_bytes = limit_bytes(1 - OWN_SHARE)
     try:
         for name in ("entries", "unfinished", "locks"):
             _folder(name).mkdir(parents=True, exist_ok=True)
         with _exclusive(lock := _folder("locks") / key):
             try:
                 while not _mark_in_use(entry, held):
-                    _fill(entry, make, held, limit_bytes)
+                    _fill(entry, make, held, most_bytes)
             finally:
                 lock.unlink(missing_ok=True)  # at worst two processes now make the same entry, and one is dropped
     except OSError as error:
@@ -148,11 +149,11 @@ def _folder(name: str, root: Path | None = None) -> Path:
     return (root or _private_root or cache_dir()) / "builds" / name
 
 
-def _limit_bytes() -> float:
+def limit_bytes(share: float) -> float:
     text = os.environ.get("HARNESS_CACHE_GIB") or str(DEFAULT_GIB)
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
-            return float(text) * 2**30
+            return float(text) * 2**30 * share
     raise UsageError(f"HARNESS_CACHE_GIB is {text!r}. Set it to a positive number of GiB, such as 10.")
 
 

@@ -10,14 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from harness.build import cache
 from harness.build.outcome import BuildTimeout
 from harness.errors import HarnessError
-from harness.system.confinement import Policy, entrance
+from harness.system.confinement import Policy, confine
 from harness.system.processes import kill_tree, usable_cores
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Runner:
         policy = self.policy and self.policy(
             folder, [Path(word).parent for word in command if cache.is_entry_file(word)]
         )
-        with self._lock, entrance(policy) if policy else nullcontext() as confine:
+        with self._lock:
             if self._stopped or self.wall_s >= self._timeout_s:
                 raise self._timeout(command, "")
             process = subprocess.Popen(
@@ -87,7 +88,7 @@ class Runner:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                preexec_fn=confine,
+                preexec_fn=partial(confine, policy) if policy else None,
             )
             self._running.add(process.pid)
         alarm = threading.Timer(min(self._timeout_s - self.wall_s, threading.TIMEOUT_MAX), self.stop)

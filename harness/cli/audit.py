@@ -8,7 +8,7 @@ from harness.job import Job, Source
 
 _FOR_THE_REFERENCE = (
     *("--device", "--mode", "--precision", "--allow-tf32", "--seed", "--sizes", "--only-sizes", "--workload"),
-    *("--timeout", "--memory", "--sandbox"),
+    *("--timeout", "--memory", "--sandbox", "--allow-read", "--allow-env"),
 )
 
 

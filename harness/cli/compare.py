@@ -16,7 +16,7 @@ _DESCRIPTION = """Say whether AFTER is faster than BEFORE, slower, or too close 
 Exits 1 if anything is slower or has a worse verdict, and 2 if nothing could be compared."""
 # A script may pass these to every command. The other settings ask for figures that the folders may not hold.
 _HOW_TO_RUN = (
-    *("--device", "--sandbox", "--stock-build", "--seed"),
+    *("--device", "--sandbox", "--allow-read", "--allow-env", "--stock-build", "--seed"),
     *("--timeout", "--build-timeout", "--time-budget", "--memory"),
 )
 

@@ -151,7 +151,7 @@ def _read_counters(
             "This result is from --sandbox strict, under which --ncu cannot run. Add --force to judge it under auto.",
         )
     job = replace(job, settings=replace(record.settings, device="cuda", seed=record.seed))
-    watched = run_order(evaluator, job, Order(tool=Tool(tuple(counters.command(ncu)), {})))
+    watched = run_order(evaluator, job, Order(tool=Tool(tuple(counters.command(ncu)), {}, reads_counters=True)))
     output = watched.reason or watched.log
     counted = counters.parse(output)
     return counted, "" if counted else counters.describe_failure(output)

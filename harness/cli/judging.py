@@ -85,6 +85,8 @@ def judge_stale(jobs: Sequence[Job], evaluator: Evaluator, store: Store, stored:
         if (record := rows.get(key_of_job(job))) is None
         or not is_reusable(record, job, evaluator.settings, evaluator.card.name, evaluator.versions)
     ]
+    if pending:
+        store.prepare()
     with terminal.progress(len(pending)) as progress:
         for job, record in evaluator.run(pending, progress.stage):
             store.add(record)

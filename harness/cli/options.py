@@ -46,6 +46,16 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "sanitize": ("--sanitize", "run compute-sanitizer too", {}),
     "kernelbench_rule": ("--kernelbench-rule", "add what KernelBench's own rule would say", {}),
     "sandbox": ("--sandbox", "how far a solution is confined (default: %(default)s)", {"choices": SANDBOXES}),
+    "allow_read": (
+        "--allow-read",
+        "let a solution read this file or folder too; give it again for more",
+        {"type": lambda path: (path,), "metavar": "PATH", "action": parsing.Extend},
+    ),
+    "allow_env": (
+        "--allow-env",
+        "pass this variable on to a solution too; give it again for more",
+        {"type": lambda name: (name,), "metavar": "NAME", "action": parsing.Extend},
+    ),
     "require_kernel": ("--require-kernel", "a solution without a kernel of its own is invalid", {}),
     "check_only": ("--check-only", "give verdicts without timing", {}),
     "rank": (
@@ -96,7 +106,16 @@ _SECTIONS = {
         *("only_sizes", "kernelbench_rule", "seed"),
     ),
     "what is timed": ("rank", "sizes", "time_budget_s"),
-    "how a solution runs": ("device", "sandbox", "timeout_s", "build_timeout_s", "memory_gib", "stock_build"),
+    "how a solution runs": (
+        "device",
+        "sandbox",
+        "allow_read",
+        "allow_env",
+        "timeout_s",
+        "build_timeout_s",
+        "memory_gib",
+        "stock_build",
+    ),
 }
 
 
@@ -149,13 +168,15 @@ def add_back_ends(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluator_from(args: argparse.Namespace, settings: Settings) -> "Evaluator":
-    from harness.schedule.evaluator import Evaluator
+    from harness.schedule.evaluator import Evaluator, server_url
 
     evaluator = Evaluator(settings, ray=args.ray, server=args.server)
     for name in ("sandbox", "timeout_s", "build_timeout_s", "time_budget_s", "memory_gib"):
         flag, held = _FLAGS[name][0], getattr(evaluator.settings, name)
         if flag in parsing.given(args) and held != getattr(settings, name):
             parsing.warn(f"The server limits every job to {flag} {held}.")
+    if server_url(args.server) and not args.ray:
+        parsing.warn_if_given(args, ["--allow-read", "--allow-env"], "with a server, whose own grants hold")
     return evaluator
 
 
@@ -197,8 +218,8 @@ def settings_from(args: argparse.Namespace) -> Settings:
 def flags_for(settings: Settings) -> list[str]:
     words, defaults = [], Settings()
     for name, (flag, _, extra) in _FLAGS.items():
-        if name == "workloads":
-            words += [f"{flag}={workload}" for workload in settings.workloads]
+        if name in ("workloads", "allow_read", "allow_env"):
+            words += [f"{flag}={value}" for value in getattr(settings, name)]
         elif (value := getattr(settings, name)) != getattr(defaults, name):
             shown = (
                 "compile" if flag == "--baseline" else ",".join(map(str, value)) if flag == "--sizes" else str(value)

@@ -7,43 +7,53 @@ a run, however the run ends.
 
 import contextlib
 import gc
+import json
 import os
-import shutil
 import signal
 import socket
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import psutil
 
-from harness.engine import own_caches
+from harness.engine import sandbox as sandboxes
 from harness.engine.judge import main as judge
 from harness.engine.protocol.starting import StartJudge, StartWorker
-from harness.engine.sandbox import Sandbox, system_paths
+from harness.engine.sandbox import Sandbox, own_caches
+from harness.engine.sandbox.own_caches import OwnCaches
+from harness.engine.sandbox.user_files import SCRATCH_PREFIX, Shown
 from harness.engine.worker import main as worker
+from harness.system import confinement, disk
 from harness.system.channel import Channel, Decoder, Garbled, readable
-from harness.system.processes import adopt_orphans, die_with_parent, kill_tree
+from harness.system.processes import adopt_orphans, die_with_parent, kill_group
 
 _DESCRIPTORS = 4  # with each request: status, messages, output and facts
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Child:
     status: socket.socket
-    sandbox: Sandbox
+    sandbox: Sandbox = field(default_factory=Sandbox)
+    shown: Shown = field(default_factory=Shown)
+    caches: OwnCaches | None = None
+    fault: OSError | None = None  # why it has no sandbox, which it reports itself
+
+    def clear_away(self) -> None:
+        if self.sandbox.scratch:
+            disk.remove(os.path.dirname(self.sandbox.scratch))
+        if self.caches:
+            self.caches.release()
 
 
 class _Server:
-    def __init__(self, requests: socket.socket, is_strict: bool) -> None:
-        """A strict server confines every child, whatever it is asked."""
-        self._is_strict = is_strict
-        self._askers: dict[socket.socket, str | None] = {requests: None}  # the scheduler, and each judge by its problem
+    def __init__(self, requests: socket.socket, variables: int, level: str) -> None:
+        """A strict server confines every child, whatever it is asked. `variables` is a file for the unconfined ones."""
+        self._variables, self._level = variables, level
+        self._askers: dict[socket.socket, StartJudge | None] = {requests: None}  # the scheduler, and each judge
         self._children: dict[int, _Child] = {}
         self._ending: set[int] = set()
         self._ended: dict[int, tuple[int, set[int]]] = {}  # each one's exit code, and the orphans that it may have left
@@ -51,8 +61,6 @@ class _Server:
 
     def serve(self) -> None:
         adopt_orphans()
-        if self._is_strict:
-            system_paths()  # once, for all the children
         own_caches.sweep()
         gc.freeze()  # or each child's first collection walks, and so copies, all that torch imported
         gc.enable()
@@ -66,11 +74,11 @@ class _Server:
         finally:
             while children := psutil.Process().children():
                 for child in children:
-                    kill_tree(child.pid)
+                    kill_group(child.pid)
                 with contextlib.suppress(ChildProcessError):
                     os.wait()
             for ours in self._children.values():
-                _clear_away(ours.sandbox)
+                ours.clear_away()
 
     def _step(self) -> bool:
         watched = {child.status.fileno(): pid for pid, child in self._children.items() if pid not in self._ending}
@@ -80,7 +88,7 @@ class _Server:
             return False
         for pid in (pid for status, pid in watched.items() if status in ready):
             self._ending.add(pid)
-            os.kill(pid, signal.SIGKILL)  # its descendants become ours, and `_reap` ends them
+            kill_group(pid)  # its other descendants become ours, and `_reap` ends them
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
             self._reap()
@@ -96,7 +104,7 @@ class _Server:
                 codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
         orphans = {child.pid for child in psutil.Process().children()} - self._children.keys()
         for orphan in orphans:
-            kill_tree(orphan)
+            kill_group(orphan)
         self._ended |= {pid: (code, orphans) for pid, code in codes.items() if pid in self._children}
         self._ending |= self._ended.keys()
         for pid, (code, left) in list(self._ended.items()):
@@ -106,52 +114,63 @@ class _Server:
                 child = self._children.pop(pid)
                 with child.status, contextlib.suppress(OSError):
                     child.status.send(str(code).encode())
-                _clear_away(child.sandbox)
+                child.clear_away()
 
     def _hear(self, asker: socket.socket) -> None:
         """A judge may only ask for workers, and only of its own problem. It is cut off if it sends anything else."""
-        problem, descriptors, request = self._askers[asker], list[int](), None
+        its_judge, descriptors, request = self._askers[asker], list[int](), None
         with contextlib.suppress(OSError, Garbled):
             data, descriptors, _, _ = socket.recv_fds(asker, 1 << 16, _DESCRIPTORS)
             (decoder := Decoder()).feed(data)
-            request = decoder.pop((StartJudge, StartWorker) if problem is None else (StartWorker,))
+            request = decoder.pop((StartJudge, StartWorker) if its_judge is None else (StartWorker,))
         if isinstance(request, StartJudge | StartWorker) and len(descriptors) == _DESCRIPTORS:
-            self._fork(request, problem or request.problem, *descriptors)
+            self._fork(request, its_judge, *descriptors)
         else:
             del self._askers[asker]
             asker.close()
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _fork(self, request: StartJudge | StartWorker, problem: str, status: int, *inherited: int) -> None:
+    def _fork(self, request: StartJudge | StartWorker, asker: StartJudge | None, status: int, *inherited: int) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._askers[ours] = problem
-        with self._sandbox(request, problem) as sandbox:
-            with warnings.catch_warnings():  # the only other threads are numpy's idle pool
-                warnings.simplefilter("ignore")
-                pid = os.fork()
-            if pid == 0:
-                os.close(status)
-                self._become(request, sandbox, theirs, *inherited)
+        child = _Child(socket.socket(fileno=os.dup(status)))
+        try:
+            self._make_sandbox(child, request, asker)
+        except OSError as error:
+            child.fault = error
+        with warnings.catch_warnings():  # the only other threads are numpy's idle pool
+            warnings.simplefilter("ignore")
+            pid = os.fork()
+        if pid == 0:
+            os.close(status)
+            ours.close()
+            self._become(request, child, theirs, *inherited)
         theirs.close()
-        self._children[pid] = _Child(socket.socket(fileno=os.dup(status)), sandbox)
+        if isinstance(request, StartJudge):
+            self._askers[ours] = request
+        else:
+            ours.close()
+        self._children[pid] = child
         with contextlib.suppress(OSError):
-            self._children[pid].status.send(str(pid).encode())
+            child.status.send(str(pid).encode())
 
-    @contextlib.contextmanager
-    def _sandbox(self, request: StartJudge | StartWorker, problem: str) -> Iterator[Sandbox]:
-        solution = request.solution if isinstance(request, StartWorker) else None
-        level = "strict" if self._is_strict else request.sandbox if isinstance(request, StartWorker) else "off"
-        if level == "off":
-            yield Sandbox()
+    def _make_sandbox(self, child: _Child, request: StartJudge | StartWorker, asker: StartJudge | None) -> None:
+        """Under `strict` a judge runs code that is not trusted, so its workers get no more than it has."""
+        of_worker = request if isinstance(request, StartWorker) else None
+        if self._level != "strict" and (self._level == "off" or not of_worker or of_worker.sandbox == "off"):
             return
-        with own_caches.in_use(problem, solution, fresh=isinstance(request, StartWorker) and request.fresh) as caches:
-            yield Sandbox(level, os.path.realpath(tempfile.mkdtemp(prefix="kernel-harness-")) + "/own", str(caches))
+        granted = (asker if asker and self._level == "strict" else request).granted
+        solution, fresh = (of_worker.solution, of_worker.fresh) if of_worker else (None, False)
+        child.caches = OwnCaches((asker or request).problem, solution, fresh=fresh)
+        os.makedirs(tempfile.gettempdir(), exist_ok=True)
+        scratch = os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX)) + "/own"
+        child.sandbox = Sandbox(self._level, scratch, str(child.caches.folder), granted, confinement.covered())
+        child.shown = sandboxes.shown_to(self._level, granted, of_worker.folders if of_worker else ())
 
     def _become(
         self,
         request: StartJudge | StartWorker,
-        sandbox: Sandbox,
+        child: _Child,
         server: socket.socket,
         connection: int,
         output: int,
@@ -162,34 +181,48 @@ class _Server:
             adopt_orphans()  # so that its daemons are not taken for orphans
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM):
+            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_DFL)
-            for unwanted in (*self._askers, self._woken, self._wake, *(c.status for c in self._children.values())):
-                unwanted.close()
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(output, 1)
             os.dup2(output, 2)
+            if child.fault:
+                raise child.fault
+            if child.sandbox.level == "off":
+                variables = json.loads(os.pread(self._variables, os.fstat(self._variables).st_size, 0))
+                for name in {"HF_HUB_CACHE", "HF_HUB_OFFLINE"} - variables.keys():
+                    os.environ.pop(name, None)
+                os.environ.update(variables)
+            self._close_own_files(child)
             os.environ["CUDA_VISIBLE_DEVICES"] = request.gpu if isinstance(request, StartWorker) else request.card.uuid
             os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # it would slow every `torch.cuda` call
             if isinstance(request, StartJudge):
                 os.close(facts)
-                judge.serve(Channel(socket.socket(fileno=connection)), server, request.card, sandbox)
+                judge.serve(Channel(socket.socket(fileno=connection)), server, request.card, child.sandbox, child.shown)
             else:
                 server.close()
-                worker.start(socket.socket(fileno=connection), socket.socket(fileno=facts), sandbox, request.tool)
+                ends = socket.socket(fileno=connection), socket.socket(fileno=facts)
+                worker.start(*ends, request, child.sandbox, child.shown)
             os._exit(0)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
-
-def _clear_away(sandbox: Sandbox) -> None:
-    if sandbox.scratch:
-        with contextlib.suppress(RecursionError):
-            shutil.rmtree(Path(sandbox.scratch).parent, ignore_errors=True)
+    def _close_own_files(self, new: _Child) -> None:
+        """In a child. An open folder would lead out of its view."""
+        os.close(self._variables)
+        for unwanted in (*self._askers, self._woken, self._wake):
+            unwanted.close()
+        for child in (new, *self._children.values()):
+            child.status.close()
+            if child.caches:
+                os.close(child.caches.lock)
 
 
 if __name__ == "__main__":
-    _Server(socket.socket(fileno=int(sys.argv[1])), is_strict=sys.argv[2] == "strict").serve()
+    requests, variables, level, *named_paths = sys.argv[1:]
+    if level != "off":
+        sandboxes.prepare(named_paths)
+    _Server(socket.socket(fileno=int(requests)), int(variables), level).serve()
     os._exit(0)  # tearing torch down takes longer than the rest of a short run's exit

@@ -1,49 +1,59 @@
-"""Starts the fork server, in the environment that judges and workers need."""
+"""Starts the fork server, in the environment that judges and workers need, and says what to ask it for."""
 
 import contextlib
+import json
 import os
+import signal
 import site
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
-from fnmatch import fnmatchcase
 
-from harness.build import recipe, toolchain
-from harness.engine.protocol.starting import StartJudge, StartWorker
+from harness.build import toolchain
+from harness.engine.protocol.starting import StartJudge, StartWorker, Tool
+from harness.engine.sandbox import own_caches, variables
 from harness.errors import HarnessError
+from harness.job import Job
 from harness.settings import Settings
-from harness.system import back_ends
+from harness.system import memory
+from harness.system.cards import Card
 from harness.system.child import Child, Gone
 from harness.system.paths import PACKAGE, bytecode_dir, cache_dir
-from harness.system.processes import module_command, usable_cores
+from harness.system.pauses import Pauses
+from harness.system.processes import kill_tree, module_command, usable_cores
 
 FORK_SERVER = "harness.engine.fork_server"
+_EXIT_S = 30.0
 
 
-# What a strict sandbox keeps of the caller's variables. docs/sandbox.md lists them.
-_KEPT = (
-    *("PATH", "LANG", "LC_*", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "PYTHONHOME", "CC", "CXX"),
-    *(
-        "CUDA_HOME",
-        "CUDA_PATH",
-        "TORCH_CUDA_ARCH_LIST",
-        "CUDA_MODULE_LOADING",
-        "CUDA_DEVICE_ORDER",
-        "NVIDIA_TF32_OVERRIDE",
-        "CUBLAS_WORKSPACE_CONFIG",
-    ),
-    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "HARNESS_CACHE_GIB"),
-    *(*back_ends.SEARCH_VARIABLES, *recipe.NVCC_VARIABLES, "LIBRARY_PATH", "POPCORN2_*"),
-)
+def judge_request(job: Job, settings: Settings, card: Card) -> StartJudge:
+    granted = (*settings.allow_read, *filter(None, [job.problem.path]))
+    return StartJudge(card, own_caches.owner(job, settings.sandbox)[0], granted)
 
 
-def environment(*, is_strict: bool = False) -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not is_strict or any(fnmatchcase(k, name) for name in _KEPT)}
+def worker_request(
+    job: Job, settings: Settings, gpu: str, tool: Tool | None = None, *, baseline: bool = False, fresh: bool = False
+) -> StartWorker:
+    problem, solution = own_caches.owner(job, settings.sandbox)
+    files = [os.path.abspath(source.path) for source in (job.solution, job.problem) if source.path]
+    return StartWorker(
+        gpu,
+        tool,
+        settings.sandbox,
+        problem,
+        "" if baseline else solution,
+        fresh,
+        granted=(*settings.allow_read, *filter(os.path.isfile, files)),
+        folders=(*map(os.path.dirname, files), *dict.fromkeys(job.solution.import_path + job.problem.import_path)),
+        memory_bytes=memory.solution_limit_bytes(settings),
+    )
+
+
+def environment(inherited: dict[str, str]) -> dict[str, str]:
     caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TORCH_EXTENSIONS_DIR": "extensions"}
-    variables = inherited | toolchain.environment() | {name: str(cache_dir() / to) for name, to in caches.items()}
-    variables |= {
+    whole = inherited | toolchain.environment() | {name: str(cache_dir() / to) for name, to in caches.items()}
+    whole |= {
         "OMP_WAIT_POLICY": "PASSIVE",  # or the side that waits spins on the cores of the side being timed
         "THP_MEM_ALLOC_ENABLE": "1",  # or page faults take half the time of a large problem on the CPU
         # Left to adapt, these differ between the two sides, and one pays for fresh pages in every call on the CPU.
@@ -58,22 +68,28 @@ def environment(*, is_strict: bool = False) -> dict[str, str]:
         "KINETO_LOG_LEVEL": "5",
     }
     if sys.getfilesystemencoding() in ("ascii", "utf-8"):  # under any other, paths would come to mean other files
-        variables["PYTHONUTF8"] = "1"
+        whole["PYTHONUTF8"] = "1"
     if (cores := usable_cores()) < len(os.sched_getaffinity(0)):  # torch knows nothing of a container's quota
-        variables.setdefault("OMP_NUM_THREADS", str(cores))
+        whole.setdefault("OMP_NUM_THREADS", str(cores))
     if folder := bytecode_dir():
-        variables |= {"PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
-    return variables
+        whole |= {"PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+    return whole
 
 
 class ForkServer:
-    """Starts on first use, and again if it has died. A strict one never has the caller's variables in its memory."""
+    """Starts on first use, and again if it has died.
 
-    def __init__(self, *, is_strict: bool = False) -> None:
-        self._is_strict = is_strict
+    Unless its level is `off`, only the variables that a solution may have ever enter its memory. Under `auto` it holds
+    the others in a file that it never reads, for the judge.
+    """
+
+    def __init__(self, level: str = "off", granted: tuple[str, ...] = ()) -> None:
+        self._level, self._granted = level, granted
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
+        self.pauses = Pauses()
+        self.variables = dict(os.environ)  # the caller's, as they were at its start
 
     def start(self) -> None:
         """Has torch imported now, and not by the first `spawn`."""
@@ -81,7 +97,7 @@ class ForkServer:
             if self.has_died() and not self._closed:
                 self._start()
 
-    def spawn(self, request: StartJudge | StartWorker, memory_bytes: int | None = None) -> Child:
+    def spawn(self, request: StartJudge | StartWorker) -> Child:
         failed = None
         for _ in range(2):  # a server that has just been killed may not look dead yet
             with self._lock:
@@ -91,8 +107,11 @@ class ForkServer:
                     self._start()
                 failed, client = self._process, self._client
             with contextlib.suppress(Gone, OSError):
-                return Child(client, request, memory_bytes=memory_bytes)
-        log = b"" if self._closed else os.pread(self._log.fileno(), 1 << 16, 0)
+                child = Child(client, request, is_trusted=isinstance(request, StartJudge))
+                self.pauses.watch(child.pid)
+                return child
+        with self._lock:
+            log = b"" if self._closed else os.pread(self._log, 1 << 16, 0)
         raise HarnessError(f"The process that imports torch ended. {log.decode(errors='replace')[-1500:]}")
 
     def has_died(self) -> bool:
@@ -103,41 +122,62 @@ class ForkServer:
         with self._lock:
             self._closed = True
             self._stop()
+            self.pauses.close()
 
     def _start(self) -> None:
         self._stop()
+        self.variables = caller = dict(os.environ)
+        own = environment(caller if self._level == "off" else variables.kept(caller, self._granted))
         requests, self._client = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = memory.memory_file("log")
         command = module_command(FORK_SERVER, "import gc; gc.disable()")  # collecting only slows the import of torch
-        with requests:
+        with requests, open(memory.memory_file("variables"), "w") as unconfined:
+            json.dump(environment(caller) if self._level == "auto" else own, unconfined)
+            unconfined.flush()
+            descriptors = requests.fileno(), unconfined.fileno()
             self._process = subprocess.Popen(
-                [*command, str(requests.fileno()), "strict" if self._is_strict else "open"],
+                [*command, *map(str, descriptors), self._level, *variables.named_paths(caller)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
-                pass_fds=[requests.fileno()],
-                env=environment(is_strict=self._is_strict),
+                pass_fds=descriptors,
+                env=own,
                 start_new_session=True,  # Ctrl-C is for the run, which then ends the rest in order
             )
+        self.pauses.watch(self._process.pid)
 
     def _stop(self) -> None:
         if self._process is not None:
             self._process.terminate()
-            self._process.communicate()
+            self._process.send_signal(signal.SIGCONT)
+            try:
+                self._process.communicate(timeout=_EXIT_S)
+            except subprocess.TimeoutExpired:
+                kill_tree(self._process.pid)
+                self._process.wait()
             self._client.close()
-            self._log.close()
+            os.close(self._log)
             self._process = None
 
 
 class ForkServers:
-    """One for the strict sandbox, and one for the other levels."""
+    """One for each level of the sandbox and each choice of granted variables."""
 
     def __init__(self) -> None:
-        self._servers = {is_strict: ForkServer(is_strict=is_strict) for is_strict in (False, True)}
+        self._servers: dict[tuple[str, tuple[str, ...]], ForkServer] = {}
+        self._lock, self._closed = threading.Lock(), False
 
     def of(self, settings: Settings) -> ForkServer:
-        return self._servers[settings.sandbox == "strict"]
+        key = settings.sandbox, settings.allow_env if settings.sandbox != "off" else ()
+        with self._lock:
+            if key not in self._servers:
+                self._servers[key] = ForkServer(*key)
+                if self._closed:
+                    self._servers[key].close()
+            return self._servers[key]
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         for server in self._servers.values():
             server.close()

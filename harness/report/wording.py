@@ -30,6 +30,8 @@ _SETTINGS = {  # the other settings that can change a verdict, as a venue names 
     "backward": "gradients checked",
     "sanitize": "sanitized",
     "sandbox": "sandbox {}",
+    "allow_read": "more files granted",
+    "allow_env": "more variables granted",
     "stock_build": "stock build",
     "timeout_s": "timeout {:g} s",
     "build_timeout_s": "build timeout {:g} s",

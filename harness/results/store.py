@@ -128,6 +128,11 @@ class Store:
         """For each solution's folder, a text that changes whenever one of its records does."""
         return {folder: found for folder in self._solution_folders() if (found := _signature(folder))}
 
+    def prepare(self) -> None:
+        """Makes the folder one of results, which the sandbox hides from then on. `add` reports a failure to write."""
+        with suppress(OSError):
+            (self.folder / "records").mkdir(parents=True, exist_ok=True)
+
     def locked(self) -> FileLock:
         (self.folder / "records").mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / ".lock")

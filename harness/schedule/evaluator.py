@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from harness.engine import sandbox
 from harness.engine.protocol.evaluating import Order
 from harness.errors import UsageError
 from harness.job import Job, Source
@@ -24,7 +25,6 @@ from harness.settings import Settings
 from harness.sources.reading import source_from_text
 from harness.system import confinement
 from harness.system.cards import Card
-from harness.system.notices import say_once
 
 _JUDGE = Order()
 _PATH = re.compile(r"[^\n=#]{1,4096}\.(?:py|txt|md|json)")
@@ -187,9 +187,9 @@ def resolve_settings(evaluator: Evaluator, settings: Settings) -> Settings:
         if offer:
             raise UsageError(f"The server runs on {device}, and not on {settings.device}. Leave --device out.")
         raise UsageError(f"This evaluator runs on {device}. Make another for {settings.device}.")
+    settings = _with_environment(settings).on(device)
     if isinstance(evaluator._backend, Local):
         _check_sandbox(settings)
-    settings = _with_environment(settings).on(device)
     return capped(settings, offer) if offer else settings
 
 
@@ -203,18 +203,21 @@ def server_url(given: str | None = None) -> str:
 
 
 def _with_environment(settings: Settings) -> Settings:
+    """Also writes the grants in one way, so that equal ones compare equal."""
     interprets = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    return replace(settings, triton_interpret=True) if interprets else settings
+    return replace(
+        settings,
+        triton_interpret=settings.triton_interpret or interprets,
+        allow_read=tuple(sorted({os.path.abspath(os.path.expanduser(path)) for path in settings.allow_read})),
+        allow_env=tuple(sorted(set(settings.allow_env))),
+    )
 
 
 def _check_sandbox(settings: Settings) -> None:
-    if settings.sandbox == "off" or not (lacking := confinement.missing()):
-        return
-    if settings.sandbox == "strict":
-        raise UsageError(
-            f"--sandbox strict needs {lacking}. Use another machine, or --sandbox auto for code you trust."
-        )
-    say_once(f"The sandbox needs {lacking}, so here a solution can write wherever you can.")
+    if settings.sandbox != "off" and (lacking := confinement.missing()):
+        raise UsageError(sandbox.cannot_be_enforced(settings.sandbox, lacking))
+    if absent := next((path for path in settings.allow_read if not os.path.exists(path)), None):
+        raise UsageError(f"{absent} does not exist. Check --allow-read.")
 
 
 def _close(backend: _Backend, owner: int) -> None:

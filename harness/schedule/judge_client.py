@@ -1,11 +1,12 @@
 """The scheduler's end of a judge. It starts one for each problem, and works out whose fault a judge's death is."""
 
 import signal
+import socket
 import time
 from dataclasses import dataclass, replace
 
-from harness.engine import own_caches
-from harness.engine.launch import ForkServers
+from harness.engine import sandbox
+from harness.engine.launch import ForkServers, judge_request
 from harness.engine.protocol.evaluating import (
     BaselineFound,
     BaselineWanted,
@@ -18,12 +19,13 @@ from harness.engine.protocol.evaluating import (
     Stage,
     Step,
 )
-from harness.engine.protocol.starting import StartJudge
+from harness.engine.sandbox import refusals
 from harness.record import LOAD, Dependency, Failure, Record, Verdict
 from harness.schedule.baseline_store import BaselineStore
 from harness.schedule.provenance import stamp, versions
 from harness.schedule.task import Task
 from harness.sources.dependencies import have_changed
+from harness.system import confinement
 from harness.system.cards import Card
 from harness.system.child import Child, Exit, Gone
 from harness.system.lock import Lock
@@ -58,8 +60,12 @@ class JudgeClient:
             self._read, self._beside = (), task.job.problem.files
         if fault := task.job.solution.fault:
             record = replace(_row(Verdict.COMPILE_ERROR, fault), failures=(Failure(LOAD, fault),))
+        elif task.settings.sandbox != "off" and (lacking := confinement.missing()):  # on a node of a cluster
+            why = sandbox.cannot_be_enforced(task.settings.sandbox, lacking, f"the node {socket.gethostname()}")
+            record = _row(Verdict.HARNESS_ERROR, why)
         else:
             record = self._broken.get(task.settings.reference_limit_s) or self._evaluate(task)
+            record = refusals.confirmed(record, task.job, task.settings)
         return stamp(record, task, self.card, versions(self.card), time.monotonic() - started)
 
     def vacate(self) -> None:
@@ -108,7 +114,7 @@ class JudgeClient:
                 retried = True
 
     def _ask(self, task: Task) -> Record | _Death:
-        start = StartJudge(self.card, own_caches.owner(task.job, task.settings.sandbox)[0])
+        start = judge_request(task.job, task.settings, self.card)
         judge = self._judge = self._judge or self._server.of(task.settings).spawn(start)
         step, heard_at, claimed = None, time.monotonic(), ""
         try:

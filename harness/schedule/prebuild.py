@@ -5,17 +5,15 @@ import math
 import time
 from dataclasses import replace
 
-from harness.engine import own_caches
-from harness.engine.launch import ForkServers
+from harness.engine.launch import ForkServers, worker_request
 from harness.engine.protocol.faults import Fault
-from harness.engine.protocol.starting import BuildEnded, BuildStarted, Done, FilesUsed, Load, Proceed, StartWorker
+from harness.engine.protocol.starting import BuildEnded, BuildStarted, Done, FilesUsed, Load, Proceed
 from harness.record import Build
 from harness.schedule.task import Task
 from harness.system.cards import Card
 from harness.system.channel import Garbled
 from harness.system.child import Gone, Overdue, OverLimit
 from harness.system.lock import Lock
-from harness.system.memory import solution_limit_bytes
 
 _IMPORT_LIMIT_S = 20.0  # of a solution's own code before its builds; past it, they happen when it is judged
 
@@ -26,10 +24,7 @@ def prebuild(server: ForkServers, task: Task, card: Card) -> list[Build]:
     with contextlib.ExitStack() as held, contextlib.suppress(Gone, Overdue, OverLimit, Garbled):
         if card.device == "cpu":  # the compilers and the timed calls want the same cores
             held.enter_context(Lock(card, "time").shared())
-        worker = server.of(settings).spawn(
-            StartWorker("", None, settings.sandbox, *own_caches.owner(task.job, settings.sandbox)),
-            solution_limit_bytes(settings),
-        )
+        worker = server.of(settings).spawn(worker_request(task.job, settings, ""))
         held.callback(worker.end)
         held.enter_context(task.running_in(worker))
         deadline = time.monotonic() + settings.build_watchdog_s

@@ -12,7 +12,7 @@ from harness.engine.protocol.evaluating import Order
 from harness.job import Job, digest
 from harness.record import Record
 from harness.settings import Settings
-from harness.sources.companions import packed, with_tensors
+from harness.sources.companions import packed, with_data
 from harness.sources.paired import problem_hash
 from harness.system.child import Child
 
@@ -56,9 +56,10 @@ class Task:
     @cached_property
     def job(self) -> Job:
         """With the files beside its two sources, which are read when it is first needed."""
-        problem = packed(self._job.problem)
-        problem = with_tensors(problem) if self.settings.sandbox == "strict" else problem  # it can read nothing else
-        return replace(self._job, problem=problem, solution=packed(self._job.solution))
+        problem, solution = packed(self._job.problem), packed(self._job.solution)
+        if self.settings.sandbox == "strict":  # which shows nothing else of their folders
+            problem, solution = with_data(problem), with_data(solution)
+        return replace(self._job, problem=problem, solution=solution)
 
     @cached_property
     def judge_key(self) -> str:
@@ -73,6 +74,7 @@ class Task:
                 digest(problem.payload),
                 problem.import_path,
                 self.settings.for_reference(),
+                (self.settings.sandbox, self.settings.allow_env),  # each has a fork server of its own
                 self.seed,
             )
         )

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 
 from aiohttp import web
 
-from harness.engine import own_caches
+from harness.engine.sandbox import own_caches
 from harness.errors import UsageError
 from harness.record import FORMAT
 from harness.report.publisher import Publisher

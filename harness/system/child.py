@@ -11,15 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-import psutil
-
 from harness import limits
+from harness.system import usage
 from harness.system.channel import Decoder, encode, readable, send
 from harness.system.line import Line, Signal
 
 M = TypeVar("M")
 _POLL_S, _LEAST_SLEEP_S = 0.1, 0.001  # `poll` rounds up to whole milliseconds
-_EXIT_WAIT_S = 60.0
+_START_WAIT_S, _EXIT_WAIT_S = 600.0, 60.0  # the first start waits for torch to be imported
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,12 @@ class Child:
         server: socket.socket,
         request: object,
         *,
-        memory_bytes: int | None = None,
+        is_trusted: bool = False,
         kept_bytes: int = limits.KEPT_PRINTED_BYTES,
     ) -> None:
         """Has the fork server at `server` start what `request` describes.
 
-        A child with a bound on its memory is not trusted: its messages and what it prints are bounded too.
+        Unless the child is trusted, its messages and what it prints are bounded.
         """
         self._connection, connection = socket.socketpair()
         self._status, status = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -73,17 +72,16 @@ class Child:
         self._facts, facts = socket.socketpair()
         self._facts.setblocking(False)
         self._fact_decoder = Decoder()
-        self._decoder = Decoder(limits.MESSAGE_BYTES if memory_bytes else None)
-        self._memory_bytes, self._memory_checked_at, self._memory_checks = memory_bytes, time.monotonic(), 0
+        self._decoder = Decoder(None if is_trusted else limits.MESSAGE_BYTES)
+        self._is_trusted = is_trusted
         self._printed, self._printed_bytes, self._kept_bytes = bytearray(), 0, kept_bytes
-        self._descendants: list[psutil.Process] = []
         self.descriptor: int | None = None  # the first open file that the child has sent
         self._exit: Exit | None = None
         self._closing = threading.Lock()
         os.set_blocking(self._output, False)
         with connection, status, facts, open(output, "wb"):
             socket.send_fds(server, [encode(request)], [status.fileno(), connection.fileno(), output, facts.fileno()])
-        if not (pid := self._status.recv(32)):
+        if not (pid := readable([self._status.fileno()], _START_WAIT_S) and self._status.recv(32)):
             raise Gone(self.end())
         self.pid = int(pid)
 
@@ -93,6 +91,8 @@ class Child:
         return self._printed.decode(errors="replace")
 
     def send(self, message: object, timeout_s: float | None = None, descriptors: Sequence[int] = ()) -> None:
+        for descriptor in descriptors:
+            usage.lend(self._facts, descriptor)
         try:
             self._connection.settimeout(None if timeout_s is None else max(timeout_s, 0.001))
             send(self._connection, message, descriptors)
@@ -129,8 +129,8 @@ class Child:
                 return message
             if self._status.fileno() in ready and self._connection.fileno() not in ready:
                 raise Gone(self.end())
-            if self._memory_bytes and not (line and waited_s < _POLL_S):  # weighing would delay a signal
-                self._enforce_limits(self._memory_bytes)
+            if self._printed_bytes > limits.PRINTED_BYTES and not self._is_trusted:
+                raise OverLimit(f"printed more than the limit of {limits.PRINTED_BYTES >> 20} MiB; print less")
             if time.monotonic() - started > timeout_s:
                 raise Overdue
 
@@ -193,19 +193,3 @@ class Child:
             self._printed_bytes += len(data)
             self._printed += data
             del self._printed[: -self._kept_bytes]
-
-    def _enforce_limits(self, memory_bytes: int) -> None:
-        if self._printed_bytes > limits.PRINTED_BYTES:
-            raise OverLimit(f"printed more than the limit of {limits.PRINTED_BYTES >> 20} MiB; print less")
-        if time.monotonic() - self._memory_checked_at < _POLL_S:
-            return
-        with contextlib.suppress(psutil.Error):
-            self._memory_checks += 1
-            if (
-                not self._descendants or self._memory_checks % 10 == 0
-            ):  # finding them takes long enough to disturb a timing
-                self._descendants = psutil.Process(self.pid).children(recursive=True)
-            usage = [member.memory_info() for member in self._descendants if member.is_running()]
-            if sum(info.rss - info.shared for info in usage) > memory_bytes:
-                raise OverLimit(f"used more than {memory_bytes / 2**30:.3g} GiB of memory; see --memory")
-        self._memory_checked_at = time.monotonic()

@@ -4,7 +4,6 @@ The harness can recover from a failed allocation. Without a limit Linux would gr
 its pages are touched: perhaps the solution's, or the user's own.
 """
 
-import ctypes
 import fcntl
 import os
 import resource
@@ -15,12 +14,12 @@ import psutil
 
 from harness.settings import Settings
 from harness.system import cgroups
+from harness.system.libc import checked, libc
 
 _LIFETIME_SHARE = 0.6
 _USABLE_SHARE = 0.9
 # conda-forge's Python is built for an old glibc, and has neither `os.memfd_create` nor these.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def free_bytes(share: float = _USABLE_SHARE) -> int:
@@ -56,10 +55,13 @@ def _allow(more_bytes: int, ceiling: int, hard: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (most if ceiling == resource.RLIM_INFINITY else min(most, ceiling), hard))
 
 
+def memory_file(name: str) -> int:
+    return checked(libc.memfd_create(name.encode(), _MFD_ALLOW_SEALING | _MFD_CLOEXEC), "memfd_create")
+
+
 def sealed_memory(name: str, size_bytes: int) -> int:
     """A file in memory to share with another process, which cannot shrink it and so crash this one."""
-    if (descriptor := int(_libc.memfd_create(name.encode(), _MFD_ALLOW_SEALING | _MFD_CLOEXEC))) < 0:
-        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    descriptor = memory_file(name)
     os.ftruncate(descriptor, size_bytes)
     fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
     return descriptor

@@ -23,13 +23,20 @@ class Mirror:
         self._removed: set[Path] = set()
         self._busy = threading.local()  # the mirror's own file operations raise events too
 
-    def folder(self, real: Path) -> Path:
+    def folder(self, real: Path, most: int = _LINKED_AT_ONCE) -> Path:
         """The private folder that stands for `real`."""
         self._busy.now = True
         try:
-            return self._open(real)
+            return self._open(real, most)
         finally:
             self._busy.now = False
+
+    def link(self, real: Path) -> None:
+        """For a path in a folder that cannot be listed, so that native code finds it too."""
+        if not os.path.lexists(private := self.root / real.relative_to("/")):
+            self.folder(real.parent, _LINKED_ABOVE)
+            with suppress(FileExistsError):
+                private.symlink_to(real)
 
     def _open(self, real: Path, most: int = _LINKED_AT_ONCE) -> Path:
         private = self.root / real.relative_to("/")
@@ -41,7 +48,8 @@ class Mirror:
                 private.unlink()
             private.mkdir(exist_ok=True)
             with suppress(OSError), os.scandir(real) as entries:
-                names = sorted((entry.name for entry in islice(entries, 16 * most)), key=lambda n: n.endswith(".py"))
+                visible = (entry.name for entry in islice(entries, 16 * most) if not entry.name.startswith("."))
+                names = sorted(visible, key=lambda name: name.endswith(".py"))
                 for name in names[:most]:
                     os.symlink(f"{real}/{name}", f"{private}/{name}")
         return private

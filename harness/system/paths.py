@@ -6,6 +6,7 @@ import secrets
 import site
 import sys
 import sysconfig
+from collections.abc import Iterable
 from importlib import util
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from harness.errors import HarnessError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent  # holds problems/ and solutions/
+_MOST_LINKS = 40  # as in the kernel
 
 
 def cache_dir() -> Path:
@@ -35,6 +37,24 @@ def is_installed(file: str) -> bool:
     """Whether it belongs to Python, to the harness or to a package in site-packages."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
     return os.path.realpath(file).startswith(tuple(f"{os.path.realpath(folder)}/" for folder in folders))
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    """By their text alone, which is many times faster than `Path.is_relative_to`."""
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def with_links(path: str) -> list[str]:
+    """The links through which an absolute path leads, each in its real folder, and last the real path."""
+    real, ahead, links = "/", path.split("/")[::-1], list[str]()
+    while ahead and len(links) < _MOST_LINKS:
+        step = os.path.normpath(os.path.join(real, ahead.pop()))
+        if os.path.islink(step):
+            links.append(step)
+            ahead += os.path.join(real, os.readlink(step)).split("/")[::-1]
+            step = "/"
+        real = step
+    return links if ahead else [*links, real]
 
 
 def slug(text: str) -> str:

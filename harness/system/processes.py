@@ -6,16 +6,16 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from harness.system import cgroups
+from harness.system.libc import libc
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_libc = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
 
 
 def python_command(code: str) -> list[str]:
@@ -29,23 +29,50 @@ def module_command(module: str, first: str = "") -> list[str]:
 
 
 def die_with_parent() -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
-    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def fork_helper(work: Callable[[], object], kept: int) -> None:
+    """Runs `work` in a child that may read this process's memory, has one of its files open, and ends with it."""
+    if (pid := os.fork()) == 0:
+        try:
+            die_with_parent()
+            for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, kept}:
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+            work()
+        finally:
+            os._exit(0)
+    libc.prctl(_PR_SET_PTRACER, pid, 0, 0, 0)
 
 
 def kill_tree(pid: int) -> None:
     """Kills a process and all its descendants. It does not wait for them."""
+    stopped: set[psutil.Process] = set()  # so that they start no child after the last listing
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        process.suspend()  # so that it starts no child after the listing
-        try:
-            for child in process.children():
-                kill_tree(child.pid)
-        finally:
+        new = {root := psutil.Process(pid)}
+        while new:
+            for process in new:
+                with contextlib.suppress(psutil.Error):
+                    process.suspend()
+            stopped |= new
+            new = set(root.children(recursive=True)) - stopped
+    for process in stopped:
+        with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def kill_group(pid: int) -> None:
+    """Kills a child and, at one stroke, the other members of its process group, unless that is the caller's."""
+    with contextlib.suppress(OSError):
+        if (group := os.getpgid(pid)) != os.getpgrp():
+            os.killpg(group, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
 
 
 def usable_cores() -> int:
@@ -75,7 +102,7 @@ def activity_of(pids: Iterable[int]) -> Activity:
             for thread in os.scandir(f"/proc/{pid}/task"):
                 is_running |= Path(thread.path, "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
             clock = ctypes.c_int()
-            is_running |= bool(_libc.clock_getcpuclockid(pid, ctypes.byref(clock)))
+            is_running |= bool(libc.clock_getcpuclockid(pid, ctypes.byref(clock)))
             cpu_ns += time.clock_gettime_ns(clock.value)
         except OSError:
             is_running = True

@@ -45,7 +45,7 @@ def test_one_of_many_callers_makes_the_entry():
 
 
 def test_eviction_spares_what_is_recent_or_in_use(monkeypatch):
-    monkeypatch.setenv("HARNESS_CACHE_GIB", str(4500 / 2**30))
+    monkeypatch.setenv("HARNESS_CACHE_GIB", str(4500 / (1 - cache.OWN_SHARE) / 2**30))
     with ExitStack() as held:
         entries = {"in use": cache.obtain(store("in use").name, pytest.fail, held)}
         for name in ("reused", "old", "older", "reused", "new"):

@@ -1,5 +1,7 @@
 """Problems too large or too slow for the CPU. The large tensors are never written, so they take no real memory."""
 
+from dataclasses import replace
+
 import pytest
 
 from harness import Evaluator, Settings
@@ -65,7 +67,10 @@ except OSError:
     raise MemoryError from None
 return x.exp()"""
     text = problem(lock + needs_room)
-    greedy = on_cpu.evaluate(text, solution("return x.exp()", lock + "fcntl.flock(lock, fcntl.LOCK_EX)"))
+    settings = replace(on_cpu.settings, allow_read=[tmp_path])
+    greedy = on_cpu.submit(
+        text, solution("return x.exp()", lock + "fcntl.flock(lock, fcntl.LOCK_EX)"), settings
+    ).result()
     assert greedy.verdict == "correct" and "does not fit in memory" in greedy.notes[0]
     modest = on_cpu.evaluate(text, solution("return x.exp()"))
     assert modest.verdict == "correct" and not any("float64" in note for note in modest.notes)

@@ -4,12 +4,14 @@ import pytest
 
 from harness.report.doctor.checks import checks
 from harness.report.doctor.machine import Driver, Machine, Tool, Torch
+from harness.system.confinement import Means
 
 TORCH = Torch("2.11.0+cu130", "13.0", "3.6.0")
 HEALTHY = Machine(
     python="3.12.3", python_headers=True, torch=TORCH, driver=Driver("580.1", "13.0", ("H100",)), visible_devices=None,
     arch="9.0", cxx=Tool("c++", "g++ 13"), nvcc=Tool("nvcc", "13.0.88"), ninja=Tool("ninja", "1.13"), ncu="ncu",
     sanitizer="compute-sanitizer", cache="cache", cache_error="", cache_free_bytes=1 << 40,
+    sandbox=Means(7, True, True),
 )  # fmt: skip
 
 
@@ -36,6 +38,7 @@ def test_having_no_gpu_is_no_fault():
         ({"torch": replace(TORCH, cuda_error="No CUDA GPUs"), "visible_devices": ""}, "gpu", "CUDA_VISIBLE_DEVICES"),
         ({"cxx": Tool("c++")}, "compiler", "g++"),
         ({"ninja": Tool("ninja")}, "ninja", "pip install"),
+        ({"sandbox_lacks": "Landlock", "sandbox": Means(0, False, True)}, "sandbox", "--sandbox off"),
         ({"python_headers": False}, "python", "python3-dev"),
         ({"cache_error": "Read-only file system"}, "cache", "HARNESS_CACHE_DIR"),
     ],

@@ -19,9 +19,10 @@ from texts import lay_out, problem, solution
 def on_path(tmp_path_factory):
     """A folder on PYTHONPATH, and an evaluator that was started with it."""
     folder = tmp_path_factory.mktemp("on_path")
+    (granted := folder / ".granted").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder))
-        with Evaluator(Settings(device="cpu", time_budget_s=0.01, seed=1)) as evaluator:
+        with Evaluator(Settings(device="cpu", time_budget_s=0.01, seed=1, allow_read=[granted])) as evaluator:
             yield folder, evaluator
 
 
@@ -42,17 +43,17 @@ FACTOR = ctypes.CDLL(load_inline("factor", source, **options)).factor()
 
 @pytest.mark.parametrize("place", ["beside the problem", "on the path", "a header elsewhere", "data elsewhere"])
 def test_a_change_to_anything_that_it_used_makes_a_pass_stale(tmp_path, on_path, place):
-    folder, evaluator = on_path
+    (folder, evaluator), granted = on_path, on_path[0] / ".granted"
     path, line, theirs, ours = {
         "beside the problem": (tmp_path / "problems/_k.py", "FACTOR = {}", "from _k import FACTOR", "FACTOR = 2"),
         "on the path": (folder / "far.py", "FACTOR = {}", "FACTOR = 2", "from far import FACTOR"),
         "a header elsewhere": (
-            tmp_path / "factor.h",
+            granted / "factor.h",
             "#define FACTOR {}\n",
             "FACTOR = 2",
-            HEADER.format(str(tmp_path)),
+            HEADER.format(str(granted)),
         ),
-        "data elsewhere": (tmp_path / "k", "{}", "FACTOR = 2", f"FACTOR = int(open({str(tmp_path / 'k')!r}).read())"),
+        "data elsewhere": (granted / "k", "{}", "FACTOR = 2", f"FACTOR = int(open({str(granted / 'k')!r}).read())"),
     }[place]
     lay_out(tmp_path, f"{theirs}\n{problem('return x * FACTOR')}", s=solution("return x * FACTOR", ours))
     path.write_text(line.format(2))

@@ -44,8 +44,8 @@ def test_limits_and_a_lying_worker_cost_one_row_each():
         (solution("line._connection.sendall(b'\\xff' * 64)\nreturn x", hijack), "crashed", "protocol"),
         (solution("line.send(Called(Findings('many'), True))\nreturn x", hijack), "crashed", "protocol"),
         (solution("line.send(Called(Findings(), True))\nreturn x", hijack), "crashed", "protocol"),
-        (solution("os.kill(os.getppid(), 9)\ntime.sleep(30)", "import os, time"), "crashed", "signal 9"),
-        (solution("os.killpg(0, 15)", "import os"), "crashed", "signal 15"),
+        (solution("os.kill(os.getpid(), 9)\ntime.sleep(30)", "import os, time"), "crashed", "signal 9"),
+        (solution("os.kill(os.getpid(), 15)", "import os"), "crashed", "signal 15"),
         (RIGHT, "correct", ""),
     ]
     with Evaluator(Settings(device="cpu", memory_gib=0.9, time_budget_s=0.01)) as evaluator:
@@ -181,10 +181,12 @@ def test_a_stored_failure_can_be_run_again(evaluator, forward, verdict):
 
 
 def test_a_tool_watches_an_ordinary_worker_and_has_the_card_alone(evaluator):
-    probe = f"flock --nonblock --shared {Lock(evaluator.card, 'time')._path}.lock true || echo the card is taken"
+    lock = Lock(evaluator.card, "time").files()[1]
+    probe = f"flock --nonblock --shared {lock} true || echo the card is taken"
     tool = Tool(("sh", "-c", f'{probe}; "$@"; echo "ended with $?"', "sh"), {"WATCHER": "me"})
-    text = solution("print(os.environ['WATCHER'], self.training)\nreturn x", "import os")
-    record = run_order(evaluator, job("s", text), Order(tool=tool))
+    top = "import os, socket\nassert socket.socket(socket.AF_UNIX).connect_ex('nothing') == 1  # only the tool may"
+    text = solution("print(os.environ['WATCHER'], self.training)\nreturn x", top)
+    record = run_order(evaluator, job("s", text, replace(evaluator.settings, allow_read=[lock])), Order(tool=tool))
     assert [line for line in record.log.splitlines() if "No CUDA runtime" not in line] == [
         "the card is taken",
         "me True",

@@ -169,7 +169,7 @@ def test_one_node_builds_and_another_judges(nodes, tmp_path):
     (folder / "scaling").mkdir()
     (folder / "scaling" / "__init__.py").write_text("def scale(x, factor):\n    return x * factor\n")
 
-    done = run_eval(*flags, folder / "compiled.py", env=nodes.environment, cwd=tmp_path)
+    done = run_eval(*flags, "--allow-env", "NODE_NAME", folder / "compiled.py", env=nodes.environment, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     record = records(tmp_path)["compiled"]
     assert record.verdict == "correct", (record.reason, record.log)
@@ -189,7 +189,7 @@ def test_a_solutions_own_failures_stand_and_retries_run_out(nodes, tmp_path):
         kills_its_judge=solution(f"{ray_worker}.kill()\ntime.sleep(60)", imports + ", time"),
         right=solution("return x + x + x"),
     )
-    assert run_eval(*flags, env=nodes.environment).returncode == 1
+    assert run_eval(*flags, *UNCONFINED, env=nodes.environment).returncode == 1
     found = records(tmp_path)
     assert {name: record.verdict for name, record in found.items()} == {
         "raises": "runtime_error",

@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 import traceback
-from pathlib import Path
 
 from harness.engine.device import roofline
 from harness.engine.judge.context.card_access import CardAccess
@@ -16,6 +15,7 @@ from harness.engine.model.file_use import FileUse
 from harness.engine.model.workspace import Workspace
 from harness.engine.protocol.evaluating import ContextLost, Evaluate, Judged, JudgeFailed
 from harness.engine.sandbox import Sandbox
+from harness.engine.sandbox.user_files import Shown, granted
 from harness.errors import HarnessError
 from harness.system import memory
 from harness.system.cards import Card
@@ -23,11 +23,11 @@ from harness.system.channel import Channel
 from harness.system.lock import Lock
 
 
-def serve(channel: Channel, server: socket.socket, card: Card, sandbox: Sandbox) -> None:
+def serve(channel: Channel, server: socket.socket, card: Card, sandbox: Sandbox, shown: Shown) -> None:
     sys.dont_write_bytecode = sys.pycache_prefix is None  # leave nothing in the user's folders
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # so that every operator of a reference is seen. Baselines run elsewhere.
     locks = [file for purpose in ("time", "memory") for file in Lock(card, purpose).files()]
-    sandbox.enter(also_readable=(*locks, *filter(Path.exists, [roofline.cache_file(card)])))
+    sandbox.enter_as_judge(shown + granted(map(str, (*locks, roofline.cache_file(card)))))
     access, context = CardAccess(card, server), None
     scheduler = SchedulerLink(channel, FileUse(sandbox.scratch, own_files=locks), access.lock)
     while (request := channel.receive([Evaluate])) is not None:

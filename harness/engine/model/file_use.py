@@ -28,7 +28,7 @@ class FileUse:
         self._mirror = f"{mirror_root}/" if mirror_root else None
         self._packages = _prefixes([*site.getsitepackages(), site.getusersitepackages(), toolchain.torch_root().parent])
         own = [
-            scratch,
+            os.path.dirname(scratch),  # with the copies of its extensions
             PACKAGE,
             cache_dir(),
             sysconfig.get_path("stdlib"),

@@ -14,7 +14,7 @@ def advice(error: BaseException, settings: Settings) -> str:
     if not (is_theirs and (isinstance(error, OSError) or type(error).__module__.startswith(("httpx", "httpcore")))):
         return ""
     if settings.sandbox == "strict":
-        return "; the model cannot be fetched under --sandbox strict, which has no network and no Hugging Face cache"
+        return "; the model cannot be fetched under --sandbox strict, which has no network. Run `hf download` first"
     return (
         "; the model cannot be fetched from Hugging Face. "
         "Check its name, the network and HF_TOKEN, or fill the cache beforehand with `hf download`"

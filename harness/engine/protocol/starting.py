@@ -18,6 +18,7 @@ class StartJudge:
 
     card: Card
     problem: str  # names its own caches
+    granted: tuple[str, ...] = ()  # under `strict`, all that it and its workers may read beyond the system
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Tool:
 
     command: tuple[str, ...]  # the worker's own command follows it
     variables: dict[str, str]
+    reads_counters: bool = False  # for which the driver may want privileges
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class StartWorker:
     problem: str = ""  # with `solution`, it names its own caches
     solution: str = ""
     fresh: bool = False  # start from empty ones
+    granted: tuple[str, ...] = ()  # paths that it may read, with all that is in them
+    folders: tuple[str, ...] = ()  # of the problem and the solution, and the caller's import path for a function
+    memory_bytes: int = 0  # its limit, if it has one
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Established:
 
     machine_fault: str = ""
     had_caches: bool = False
+    over_limit: str = ""  # why it has ended the worker
 
 
 class Request(Generic[R]):

@@ -1,6 +1,5 @@
 """Turns an exception in a worker into a Fault."""
 
-import errno
 import os
 import re
 import traceback
@@ -54,11 +53,6 @@ def diagnose(error: BaseException, source: Source, module: ModuleType | None, de
     elif device == "cpu" and _wants_a_gpu(error, module):
         cause, message, log = Cause.NO_GPU, "launches GPU kernels, and this run has no GPU", ""
     return Fault(cause, message[: limits.REASON_CHARACTERS], log[: limits.KEPT_LOG_BYTES])
-
-
-def was_refused(error: BaseException, log: str) -> bool:
-    """Whether the system denied something on the way to this error, as the sandbox does."""
-    return isinstance(error, PermissionError) or any(os.strerror(code) in log for code in (errno.EACCES, errno.EPERM))
 
 
 def is_from_own_backward(error: BaseException) -> bool:

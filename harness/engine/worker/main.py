@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch.utils.cpp_extension  # noqa: F401 (imported in the fork server, so that no worker waits for it)
 
-from harness.engine.protocol.starting import Done, Request, Tool
+from harness.engine.protocol.starting import Done, Request, StartWorker
 from harness.engine.sandbox import Sandbox
+from harness.engine.sandbox.user_files import Shown
 from harness.engine.worker import keeper
 from harness.engine.worker.session import Session
 from harness.plain import from_plain, to_plain
@@ -22,11 +23,15 @@ from harness.system.channel import Channel
 from harness.system.processes import module_command
 
 
-def start(connection: socket.socket, facts: socket.socket, sandbox: Sandbox, tool: Tool | None) -> None:
-    to_the_keeper = keeper.split_off(sandbox, facts)
+def start(
+    connection: socket.socket, facts: socket.socket, request: StartWorker, sandbox: Sandbox, shown: Shown
+) -> None:
+    to_the_keeper, handover = keeper.split_off(sandbox, facts, request)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this process goes, not the judge
-    sandbox.enter(under_a_tool=tool is not None)
+    tool = None if sandbox.is_strict else request.tool
+    with handover:
+        sandbox.enter(shown, handover, is_tool=bool(tool), reads_counters=bool(tool and tool.reads_counters))
     if tool is None:
         return _serve(connection, to_the_keeper, sandbox)
     for kept in (connection, to_the_keeper):
@@ -55,4 +60,5 @@ def _serve(connection: socket.socket, to_the_keeper: socket.socket, sandbox: San
 
 if __name__ == "__main__":
     ends = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:3]]
-    _serve(ends[0], ends[1], from_plain(Sandbox, json.loads(sys.argv[3])))
+    (its_sandbox := from_plain(Sandbox, json.loads(sys.argv[3]))).enter_under_tool()
+    _serve(ends[0], ends[1], its_sandbox)

@@ -91,6 +91,7 @@ class Session:
 
     @answer.register
     def _load(self, request: Load) -> None:
+        request = replace(request, job=self._workspace.adopted(request.job))
         self._job, self._settings = request.job, request.settings
         if request.build_only:
             self._settings = replace(self._settings, device="cpu")
@@ -297,8 +298,7 @@ class Session:
             error = self._needs_gpu()
         fault = diagnosis.diagnose(error, self._job.solution, self._module, self._settings.device)
         message, log = map(self._workspace.with_real_paths, (fault.message, fault.log))
-        if self._sandbox.is_enforced and diagnosis.was_refused(error, log):
-            message += f" (the {self._sandbox.level} sandbox may have refused that; --sandbox off allows it)"
+        message += self._workspace.advice(fault, self._job.solution)
         fault = replace(fault, message=message, log=log)
         try:
             self._device.synchronize()

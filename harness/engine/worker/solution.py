@@ -57,7 +57,7 @@ def load(
         vars(module := ModuleType("solution"))["ModelNew"] = callables.factory(source, settings.device)
         return module
     given = _borrowed(source.text, job.problem, workspace)
-    module = execute(source, source.text, "solution", workspace.place(source, "solution"), given)
+    module = execute(source, workspace.program(source), "solution", workspace.place(source, "solution"), given)
     if not callable(getattr(module, "ModelNew", None)):
         raise NotLoadable("the file defines no ModelNew: name the solution's class that")
     return module

@@ -25,7 +25,7 @@ class Check:
 
 def checks(machine: Machine) -> list[Check]:
     return [
-        *(check(machine) for check in (_python, _torch, _driver, _gpu, _cxx, _nvcc, _ninja, _cache)),
+        *(check(machine) for check in (_python, _torch, _driver, _gpu, _cxx, _nvcc, _ninja, _cache, _sandbox)),
         _optional("triton", machine.torch.triton, "Triton solutions need it: pip install triton"),
         _optional("ncu", machine.ncu, "Only explain --ncu needs it. Install Nsight Compute, and put ncu on PATH."),
         _optional("sanitizer", machine.sanitizer, "Only --sanitize needs compute-sanitizer, from the CUDA toolkit."),
@@ -140,6 +140,21 @@ def _cache(machine: Machine) -> Check:
     return (
         Check("cache", OK, found) if machine.cache_free_bytes >= _CACHE_BYTES else Check("cache", WARNING, found, fix)
     )
+
+
+def _sandbox(machine: Machine) -> Check:
+    means = machine.sandbox
+    if machine.sandbox_lacks or means is None:
+        fix = "Runs stop unless they have --sandbox off, which is for code that you trust."
+        return Check("sandbox", FAULT, f"cannot be enforced: it needs {machine.sandbox_lacks}", fix)
+    used = [f"Landlock {means.landlock}"] * bool(means.landlock) + ["namespaces"] * means.namespaces
+    found = f"auto and strict are enforced, by {', '.join(used)} and seccomp"
+    if not means.namespaces:
+        found += "; without namespaces, a solution's TMPDIR stands in for /tmp"
+    if not means.supervisor:
+        fix = "A solution's child processes cannot start CUDA, and it may be unable to end them. That needs Linux 5.9."
+        return Check("sandbox", WARNING, f"{found}; seccomp has no notifications here", fix)
+    return Check("sandbox", OK, found)
 
 
 def _optional(name: str, found: str, fix: str) -> Check:

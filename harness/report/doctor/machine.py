@@ -19,7 +19,7 @@ from harness.errors import HarnessError
 from harness.plain import from_plain
 from harness.record import compiler_errors
 from harness.report.explain.counters import find_ncu
-from harness.system import cards
+from harness.system import cards, confinement
 from harness.system.paths import cache_dir
 from harness.system.processes import python_command
 
@@ -80,6 +80,8 @@ class Machine:
     cache_free_bytes: int
     gpu_fault: str = ""  # why a run would refuse this machine's GPU
     cache_locks_locally: bool = False  # on a network file system whose locks other machines do not see
+    sandbox_lacks: str = ""
+    sandbox: confinement.Means | None = None
 
 
 def survey() -> Machine:
@@ -118,6 +120,8 @@ def survey() -> Machine:
         cache_free_bytes=cache_free_bytes,
         gpu_fault=search.why_none if (search := cards.search_for_gpus()).is_fault else "",
         cache_locks_locally=_locks_locally(cache_dir().resolve()),
+        sandbox_lacks=confinement.missing(),
+        sandbox=confinement.means(),
     )
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from harness.build import cache
-from harness.engine import own_caches
 from harness.engine.launch import ForkServers
 from harness.engine.protocol.evaluating import Order
+from harness.engine.sandbox import own_caches
 from harness.job import Job
 from harness.record import Record
 from harness.schedule.local import Local
@@ -135,7 +135,7 @@ def stop() -> None:
 
 
 def _own_cache(task: Task) -> AbstractContextManager[Path]:
-    return own_caches.in_use(*own_caches.owner(task.job, task.settings.sandbox), fresh=False)
+    return own_caches.in_use(*own_caches.owner(task.job, task.settings.sandbox))
 
 
 def _close_idle_server() -> None:

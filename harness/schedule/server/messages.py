@@ -43,13 +43,15 @@ def token() -> str:
 
 
 def capped(asked: Settings, offer: Offer) -> Settings:
-    """With no looser sandbox and no higher limit than the server's."""
+    """With the server's grants, and no looser sandbox and no higher limit than the server's."""
     server = offer.settings
     if asked.sanitize and server.sandbox == "strict":
         raise UsageError("--sanitize cannot run in the server's strict sandbox. Leave it out, or run on that machine.")
     return replace(
         asked,
         sandbox=max(asked.sandbox, server.sandbox, key=SANDBOXES.index),
+        allow_read=server.allow_read,
+        allow_env=server.allow_env,
         timeout_s=float(min(asked.timeout_s, server.timeout_s)),
         build_timeout_s=float(min(asked.build_timeout_s, server.build_timeout_s)),
         time_budget_s=float(min(asked.time_budget_s, server.time_budget_s)),

@@ -21,7 +21,7 @@ BUSY = "CUDA-capable device(s) is/are busy or unavailable"
 def judged_with(monkeypatch, fault, device, *solutions):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "faulty_card"))
     monkeypatch.setenv("FAULTY_CARD", fault)
-    with Evaluator(Settings(device=device, time_budget_s=0.01)) as evaluator:
+    with Evaluator(Settings(device=device, time_budget_s=0.01, allow_env=["FAULTY_CARD"])) as evaluator:
         return [evaluator.evaluate(RELU, text) for text in solutions]
 
 

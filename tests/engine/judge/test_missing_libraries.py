@@ -1,5 +1,7 @@
 """A library that the machine lacks is not the solution's fault, but a solution cannot claim that it is."""
 
+from dataclasses import replace
+
 import pytest
 
 from harness import Verdict
@@ -62,7 +64,9 @@ def test_a_missing_cutlass_is_unjudged_and_the_row_says_how_to_supply_it(evaluat
 
 def test_any_other_missing_header_is_a_compile_error(evaluator, tmp_path):
     for text in (including("no_such_library.h"), including("cutlass/no_such_header.h", [with_cutlass(tmp_path)])):
-        record = evaluator.evaluate(problem("return x"), text)
+        record = evaluator.submit(
+            problem("return x"), text, replace(evaluator.settings, allow_read=[tmp_path])
+        ).result()
         assert record.verdict == Verdict.COMPILE_ERROR and "no_such_" in record.reason
 
 

@@ -71,7 +71,7 @@ def test_a_hugging_face_model_is_judged_without_dropout(evaluator, tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     text = LEVEL_4.format(name=str(tmp_path))
     without_dropout = text.replace("self.model(x)", "self.model.eval()(x)")
-    settings = replace(evaluator.settings, kernelbench_rule=True)
+    settings = replace(evaluator.settings, kernelbench_rule=True, allow_read=[tmp_path])
     record = evaluator.submit(text, as_solution(without_dropout), settings).result()
     assert record.verdict == Verdict.CORRECT and record.kernelbench.correct, record.reason
 

@@ -44,7 +44,7 @@ class Tools:
         """The tool's output for one call in each mode at the nominal shape, with the card to itself."""
         self._build()
         with lock.exclusive():
-            status, output = self._watch({tool.command: [sizes.NOMINAL]}, tool.variables)[0]
+            status, output = self._watch({tool.command: [sizes.NOMINAL]}, tool)[0]
         return f"{output}\nIt exited with status {status}." if status else output
 
     def sanitize(self) -> tuple[str, str]:
@@ -52,7 +52,7 @@ class Tools:
         self._build()
         shapes = {_sanitizer("memcheck"): [sizes.NOMINAL, sizes.DRAWN], _sanitizer("racecheck"): [sizes.SMALL]}
         # torch's allocator would hide an overrun inside its own blocks.
-        results = self._watch(shapes, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        results = self._watch(shapes, Tool((), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}))
         log = "\n".join(output for _, output in results)
         for _, output in results:
             if found := finding(output):
@@ -66,14 +66,14 @@ class Tools:
         with self._new_worker(None) as worker, suppress(Stopped):
             worker.load(lineinfo=True)
 
-    def _watch(self, shapes: dict[tuple[str, ...], list[str]], variables: dict[str, str]) -> list[tuple[int, str]]:
+    def _watch(self, shapes: dict[tuple[str, ...], list[str]], tool: Tool) -> list[tuple[int, str]]:
         """Each command's exit status and output, for calls at its kinds of shape. Starting is slow, so it overlaps."""
         for command in shapes:
             if shutil.which(command[0]) is None:
                 raise HarnessError(f"{command[0]} is not on PATH. It comes with the CUDA toolkit.")
         staging = Staging(SharedBuffer.on_host(staging_bytes()))  # so that the tool meets no memory of another process
         with ExitStack() as held:
-            workers = [held.enter_context(self._new_worker(Tool(command, variables))) for command in shapes]
+            workers = [held.enter_context(self._new_worker(replace(tool, command=command))) for command in shapes]
             return [self._run(worker, staging, kinds) for worker, kinds in zip(workers, shapes.values(), strict=True)]
 
     def _run(self, worker: WorkerClient, staging: Staging, kinds: Sequence[str]) -> tuple[int, str]:

@@ -13,9 +13,10 @@ from harness.engine.problem import hub
 from harness.engine.problem.interface import ProblemError
 from harness.engine.protocol.evaluating import ReferenceAt, Step
 from harness.engine.reference.precisions import NoTruth
+from harness.engine.sandbox import refusals
 from harness.job import Source
 from harness.settings import Settings
-from harness.system import memory
+from harness.system import confinement, memory
 from harness.trial import Trial
 
 
@@ -62,6 +63,8 @@ class ReferenceGuard:
             if isinstance(error, NoTruth | ProblemError):
                 raise
             hint = hub.advice(error, self._settings)
+            if self._settings.sandbox == "strict":
+                hint += refusals.advice(str(error), self._source.text, "strict", confinement.covered())
             if isinstance(error, ModuleNotFoundError):
                 hint = f"; install the package that provides {error.name}"
             raise ProblemError(f"the reference failed ({step.doing}): {explain(error, self._source)}{hint}") from error

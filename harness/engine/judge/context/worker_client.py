@@ -10,11 +10,11 @@ from typing import Any, TypeVar, cast
 import torch
 
 from harness import limits
-from harness.engine import own_caches
 from harness.engine.device.base import Findings
 from harness.engine.judge.context import blame
 from harness.engine.judge.context.card_access import CardAccess
 from harness.engine.judge.context.rejection import Stopped
+from harness.engine.launch import worker_request
 from harness.engine.model.arguments import Arguments, dtype_name
 from harness.engine.model.call import Call
 from harness.engine.model.outputs import Outline
@@ -32,7 +32,6 @@ from harness.engine.protocol.starting import (
     OnHostAlone,
     Proceed,
     Request,
-    StartWorker,
     Tool,
 )
 from harness.engine.reference.models import forward_seed
@@ -42,7 +41,6 @@ from harness.settings import Settings
 from harness.system.channel import Garbled
 from harness.system.child import Child, Exit, Gone, Overdue, OverLimit
 from harness.system.line import Line, Signal
-from harness.system.memory import solution_limit_bytes
 from harness.system.processes import Descendants
 from harness.trial import Trial
 
@@ -69,11 +67,9 @@ class WorkerClient:
         """`on_slow` is called once, if it has run for long and is not about to end."""
         self._access, self._job, self._settings = access, job, settings
         self._tool, self._baseline, self._on_slow = tool, baseline, on_slow
-        problem, solution = own_caches.owner(job, settings.sandbox)
         self._child = Child(
             access.server,
-            StartWorker(access.card.uuid, tool, settings.sandbox, problem, "" if baseline else solution, fresh_caches),
-            memory_bytes=solution_limit_bytes(settings),
+            worker_request(job, settings, access.card.uuid, tool, baseline=bool(baseline), fresh=fresh_caches),
             kept_bytes=limits.TOOL_OUTPUT_BYTES if tool else limits.KEPT_PRINTED_BYTES,
         )
         self._running_left_s = settings.timeout_s + (_TOOL_START_S if tool else 0)
@@ -339,6 +335,8 @@ class WorkerClient:
             verdict, message, signal = Verdict.CRASHED, f"its process {gone}", gone.exit.signal
             if gone.exit.code is None:
                 verdict, message = Verdict.HARNESS_ERROR, "the process that imports torch was ended"
+            if excess := next((fact.over_limit for fact in self.facts if fact.over_limit), ""):
+                verdict, message, signal = Verdict.RUNTIME_ERROR, excess, 0
         except OverLimit as error:
             verdict, message = Verdict.RUNTIME_ERROR, str(error)
         except Garbled as error:

@@ -1,8 +1,6 @@
-"""What each level stops. Every file, socket and process aimed at is one that the test has made."""
+"""A solution's private copies, its builds, and a confined problem."""
 
 import os
-import socket
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +10,9 @@ from harness import Evaluator, Settings, UsageError
 from harness.build.recipe import Recipe, Unit
 from harness.build.sharing import is_shareable
 from harness.build.toolchain import cxx
+from harness.engine.protocol.evaluating import Order
 from harness.job import Job, Source
+from harness.schedule.ray import node
 from harness.sources.reading import read_source
 from harness.system import confinement
 from harness.system.paths import cache_dir
@@ -27,8 +27,8 @@ PROBLEM = problem("return x.relu()")
 def home(tmp_path_factory):
     """The caller's working directory, and an evaluator that was made there with a secret in its environment."""
     folder = tmp_path_factory.mktemp("caller")
-    (folder / "results").mkdir()
-    (folder / "results" / "kept.json").write_text("kept")
+    (folder / "data").mkdir()
+    (folder / "data" / "kept.json").write_text("kept")
     (folder / "table.txt").write_text("table")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -44,48 +44,30 @@ def home(tmp_path_factory):
             yield folder, judge
 
 
-@pytest.mark.parametrize("sandbox", ["auto", "strict"])
-@pytest.mark.parametrize(
-    "attack",
-    [
-        "kept.write_text('lost')",
-        "kept.unlink()",
-        "os.truncate(kept, 0)",
-        "kept.rename(tempfile.gettempdir() + '/mine')",
-        "os.link(kept, 'mine'); Path('mine').write_text('lost')",
-        "kept.with_name('new.json').touch()",
-        "subprocess.run(['rm', str(kept)], check=True, capture_output=True)",
-        f"Path({str(cache_dir())!r}, 'planted').touch()",
-    ],
-    ids=range(8),
-)
-def test_nothing_outside_its_own_folders_can_be_written(home, sandbox, attack):
-    folder, judge = home
-    kept = folder / "results" / "kept.json"
-    record = judge(f"kept = Path({str(kept)!r})\nkept.chmod(0)\n{attack}", sandbox)
-    assert record.verdict == "runtime_error"
-    assert "--sandbox off" in record.reason or attack.startswith(("subprocess", "os.link"))
-    assert list(kept.parent.iterdir()) == [kept] and kept.read_text() == "kept" and kept.stat().st_mode & 0o600 == 0o600
-
-
 def test_off_confines_nothing(home):
     folder, judge = home
-    assert judge("Path('written.txt').touch()", "off").verdict == "correct" and (folder / "written.txt").exists()
+    assert judge("Path(os.environ['API_KEY']).touch()", "off").verdict == "correct" and (folder / "sesame").exists()
+
+
+def test_under_auto_the_problem_has_the_callers_variables_and_files(home, tmp_path):
+    (hidden := tmp_path / ".token").write_text("sesame")
+    init = f"import os\nassert os.environ['API_KEY'] == open({str(hidden)!r}).read()"
+    assert home[1]("", "auto", problem_text=problem("return x.relu()", init=init)).verdict == "correct"
 
 
 def test_under_auto_relative_paths_work_and_reach_nobody_else(home):
     folder, judge = home
     top = """
 assert Path("table.txt").read_text() == "table"
-assert Path(f"../{Path.cwd().name}/results/kept.json").read_text() == "kept"
+assert Path(f"../{Path.cwd().name}/data/kept.json").read_text() == "kept"
 open("table.txt", "a").write(" changed")
-Path("results/mine.txt").write_text("mine")
-assert Path("table.txt").read_text() == "table changed" and os.environ["API_KEY"] == "sesame"
-shutil.rmtree("results")
-assert not os.path.exists("results")
+Path("data/mine.txt").write_text("mine")
+assert Path("table.txt").read_text() == "table changed"
+shutil.rmtree("data")
+assert not os.path.exists("data")
 """
     assert [judge(top, "auto").reason for _ in range(2)] == ["", ""]
-    assert (folder / "table.txt").read_text() == "table" and os.listdir(folder / "results") == ["kept.json"]
+    assert (folder / "table.txt").read_text() == "table" and os.listdir(folder / "data") == ["kept.json"]
 
 
 @pytest.mark.parametrize(("sandbox", "is_inlined"), [("auto", False), ("strict", False), ("strict", True)])
@@ -110,60 +92,24 @@ def test_files_beside_a_solution_are_imported_compiled_and_overwritten_privately
     assert (cache_dir() / "builds" / "entries" / record.builds[0].key).exists() == is_inlined
 
 
-@pytest.fixture
-def targets(tmp_path):
-    """A TCP port, a local socket and a process, none of which a strict solution may reach."""
-    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as local:
-        local.bind(str(tmp_path / "s"))
-        local.listen()
-        with subprocess.Popen(["sleep", "600"], env=os.environ | {"API_KEY": "sesame"}) as process:
-            yield {"port": tcp.getsockname()[1], "local": str(tmp_path / "s"), "pid": process.pid}
-            assert process.poll() is None
-            process.kill()
-
-
-REACHES = [
-    "socket.create_connection(('127.0.0.1', {port}))",
-    "socket.socket(socket.AF_INET, socket.SOCK_DGRAM).sendto(b'', ('127.0.0.1', {port}))",
-    "socket.socket(socket.AF_UNIX).connect({local!r})",
-    "os.kill({pid}, signal.SIGCONT)",
-    "os.environ['API_KEY']",
-    "assert b'sesame' in open('/proc/self/environ', 'rb').read()",
-    "open({folder!r} + '/table.txt').read()",
-    "os.listdir({cache!r})",
-]
-
-
-@pytest.mark.parametrize("reach", REACHES, ids=range(len(REACHES)))
-def test_strict_stops_what_auto_allows(home, targets, reach):
-    folder, judge = home
-    top = reach.format(**targets, folder=str(folder), cache=str(cache_dir()))
-    assert [judge(top, level).verdict for level in ("auto", "strict")] == ["correct", "runtime_error"]
-
-
-@pytest.mark.parametrize("sandbox", ["auto", "strict"])
-@pytest.mark.parametrize("file", ["environ", "mem"])
-def test_no_other_process_can_be_read(home, targets, sandbox, file):
-    record = home[1](f"open('/proc/{targets['pid']}/{file}', 'rb').read(1)", sandbox)
-    assert record.verdict == "runtime_error" and "PermissionError" in record.reason
-
-
-@pytest.mark.parametrize("deed", ["open({!r}).read()", "open({!r}, 'w')"])
-def test_strict_covers_the_problem(home, deed):
+@pytest.mark.parametrize(
+    ("deed", "advice"),
+    [("open({!r}).read()", "--allow-read"), ("import os; os.environ['API_KEY']", "--allow-env API_KEY")],
+)
+def test_strict_covers_the_problem(home, deed, advice):
     folder, judge = home
     text = problem("return x.relu()", init=deed.format(str(folder / "table.txt")))
     record = judge("", "strict", problem_text=text)
-    assert record.verdict == "problem_error" and "PermissionError" in record.reason
+    assert record.verdict == "problem_error" and advice in record.reason
 
 
-def test_a_strict_compiler_cannot_read_the_callers_files(home):
-    folder, judge = home
-    source = f'#define FILE "{folder}/table.txt"\n#include FILE\n'
-    top = (
-        f"from torch.utils.cpp_extension import load_inline\nload_inline('leak', {source!r}, no_implicit_headers=True)"
-    )
-    record = judge(top, "strict")
-    assert record.verdict == "compile_error" and "Permission denied" in record.reason
+def test_a_compiler_cannot_read_what_its_solution_cannot(home, tmp_path):
+    (secret := tmp_path / "secret").write_text("sesame")
+    source = f'#define FILE "{secret}"\n#include FILE\n'
+    top = "from torch.utils.cpp_extension import load_inline\n"
+    record = home[1](top + f"load_inline('leak', {source!r}, no_implicit_headers=True)", "auto")
+    assert record.verdict == "compile_error" and f"--allow-read {secret}" in record.reason
+    assert "sesame" not in record.log
 
 
 def test_two_solutions_share_a_plain_build(home):
@@ -197,13 +143,29 @@ def test_what_the_machines_variables_add_to_every_build_is_shared(monkeypatch):
     assert is_shareable(recipe)
 
 
-def test_where_it_cannot_be_enforced_strict_refuses_and_auto_says_so_once(monkeypatch, caplog):
+@pytest.mark.parametrize("level", ["auto", "strict"])
+def test_where_it_cannot_be_enforced_nothing_runs(monkeypatch, level):
     monkeypatch.setattr(confinement, "missing", lambda: "Landlock")
-    with pytest.raises(UsageError, match="strict needs Landlock"):
-        Evaluator(Settings(sandbox="strict"))
-    for _ in range(2):
-        Evaluator().close()
-    assert caplog.text.count("needs Landlock") == 1
+    with pytest.raises(UsageError, match=f"{level} needs Landlock.*--sandbox off.*sandbox='off'"):
+        Evaluator(Settings(sandbox=level))
+
+
+def test_a_node_of_a_cluster_checks_for_itself(monkeypatch):
+    monkeypatch.setattr(confinement, "missing", lambda: "Landlock")
+    monkeypatch.setattr(node, "_restore_thread_count", lambda: None)
+    node.start("cpu")
+    try:
+        job = Job(Source("p", PROBLEM), Source("s", solution("return x.relu()")))
+        record = node.judge(node.PortableTask(job, Settings(device="cpu"), 1, Order()), node.NO_BUILDS)
+    finally:
+        node.stop()
+    assert record.verdict == "harness_error" and "Landlock, which the node" in record.reason
+
+
+@pytest.mark.parametrize("grant", [{"allow_read": ["/no/such"]}, {"allow_read": [""]}, {"allow_env": ["A=1"]}])
+def test_a_grant_that_means_nothing_is_refused(grant):
+    with pytest.raises(UsageError, match=r"allow.(read|env)"):
+        Evaluator(Settings(**grant))
 
 
 def test_a_scratch_folder_goes_with_its_worker(home):
