@@ -19,7 +19,9 @@ def packages(text: str) -> set[str]:
 
     def is_imported(module: str) -> bool:
         parent, _, child = module.partition(".")
-        submodule = rf"\b{parent}\.{child}\b|\bfrom\s+{parent}\s+import\s+(?:\([^)]*|.*)\b{child}\b"
+        submodule = (
+            rf"\b{parent}\.{child}\b|\bfrom\s+{parent}\s+import\b\s{{0,100}}(?:\([^)]{{0,500}}|.{{0,200}})\b{child}\b"
+        )
         return parent in top_level and (not child or bool(re.search(submodule, text)))
 
     return set(filter(is_imported, back_ends.PACKAGES))

@@ -1,16 +1,20 @@
-"""Takes a program out of the Markdown that a language model wrapped it in."""
+"""Takes a program out of the Markdown that a language model wrapped it in, in time linear in its length.
+
+A Markdown library does not serve: CommonMark ends a block at a fence inside one of the program's strings, and not at
+one with an end token behind it.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from harness.sources.paired import parses
 
-_OPENS = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
+_FENCE = re.compile(r"([ \t]*)(`{3,}|~{3,})[ \t]*(\S*)")
 _PYTHON = ("", "py", "py3", "python", "python3", "triton")
 _IMPORTS = re.compile(r"^(import|from) ", re.MULTILINE)
 _CLOSERS_TRIED = 8
+_LEAST_TRY = 4096  # characters that one try counts for
 
 
 @dataclass(frozen=True)
@@ -55,20 +59,32 @@ def _program(blocks: list[_Block], text: str) -> list[_Block]:
 
 
 def _blocks(lines: list[str]) -> Iterator[_Block]:
-    at = 0
-    while at < len(lines):
-        opening = _OPENS.fullmatch(lines[at])
-        at += 1
-        if not opening:
+    fences = [(at, found) for at, line in enumerate(lines) if (found := _FENCE.match(line))]
+    allowance = _CLOSERS_TRIED * (sum(map(len, lines)) + len(lines) + 32 * _LEAST_TRY)  # of characters to parse
+    number = 0
+    while number < len(fences):
+        at, opening = fences[number]
+        number += 1
+        if "`" in lines[at][opening.end(2) :]:
             continue
         indent, fence, language = opening.groups()
-        closers = (i for i in range(at, len(lines)) if lines[i].strip().startswith(fence))
-        stops = list(islice(closers, _CLOSERS_TRIED)) or [len(lines)]
-        bodies = [[line.removeprefix(indent) for line in lines[at:stop]] for stop in stops]
+        number = next((i for i in range(number, len(fences)) if fences[i][1][2].startswith(fence)), len(fences))
+        body = _between(lines, at, fences[number][0] if number < len(fences) else len(lines), indent)
         # A fence inside one of the program's strings does not end it.
-        body = next((body for body in bodies if parses("\n".join(body))), bodies[0])
-        yield _Block(at, body, language.lower() in _PYTHON)
-        at += len(body) + 1
+        has_strings = any('"""' in line or "'''" in line for line in body)
+        for closer in range(number, min(number + _CLOSERS_TRIED, len(fences))) if has_strings else ():
+            if allowance > 0 and fences[closer][1][2].startswith(fence):
+                text = "\n".join(longer := _between(lines, at, fences[closer][0], indent))
+                allowance -= max(len(text), _LEAST_TRY)
+                if parses(text):
+                    number, body = closer, longer
+                    break
+        yield _Block(at + 1, body, language.lower() in _PYTHON)
+        number += 1
+
+
+def _between(lines: list[str], opening: int, closing: int, indent: str) -> list[str]:
+    return [line.removeprefix(indent) for line in lines[opening + 1 : closing]]
 
 
 def _before_a_lone_fence(lines: list[str]) -> str:

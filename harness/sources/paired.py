@@ -14,7 +14,7 @@ from harness.job import digest
 
 PROBLEM_NAMES = ("Model", "get_inputs", "get_init_inputs")
 _OPTIONAL_NAMES = ("WORKLOADS", "WORKLOAD_CALLS", "AUTOCAST", "canonical")
-_BINDS_MODEL_NEW = re.compile(r"^\s*(class\s+ModelNew\b|def\s+ModelNew\b|ModelNew\s*[=:])", re.MULTILINE)
+_BINDS_MODEL_NEW = re.compile(r"^[ \t]*(class\s+ModelNew\b|def\s+ModelNew\b|ModelNew\s*[=:])", re.MULTILINE)
 _STARTS_A_DEFINITION = re.compile(r"(class |def |@|import |from |\w+ *= )")
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 

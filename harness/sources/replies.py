@@ -8,7 +8,7 @@ from harness.sources.paired import parses
 
 _THOUGHT = r"think|thinking|thought|reasoning"
 _OPENS = re.compile(rf"(?:^|(?<=>))[ \t]*(?:<(?:{_THOUGHT})>|<\|channel\|>analysis)|\Aanalysis(?=[A-Z])", re.I | re.M)
-_CLOSES = re.compile(rf"</(?:{_THOUGHT})>|<\|channel\|>final(?:<\|message\|>)?|assistantfinal", re.IGNORECASE)
+_CLOSES = re.compile(rf"(?:</(?:{_THOUGHT})>|<\|channel\|>final(?:<\|message\|>)?|assistantfinal)[ \t]*", re.IGNORECASE)
 _ANSWER = re.compile(r"<(answer|kernel)>[ \t]*(.*?)(?:</\1>|\Z)", re.IGNORECASE | re.DOTALL)
 _END_TOKEN = re.compile(
     r"<\|(?:im_end|eot_id|eom_id|return|end|endoftext|end_of_text)\|>|<end_of_turn>|</s>|<eos>|<.end.of.sentence.>"
@@ -26,7 +26,7 @@ def program_in(text: str) -> str:
     if not _may_be_a_reply(text) or parses(text):
         return text
     answer = _within_answer_tags(_without_reasoning(text))
-    if end := next((end for end in _END_TOKEN.finditer(answer) if "ModelNew" in answer[: end.start()]), None):
+    if "ModelNew" in answer and (end := _END_TOKEN.search(answer, answer.index("ModelNew"))):
         answer = answer[: end.start()]
     code = unfenced(answer)
     if answer != text and not parses(code) and (start := _FIRST_CODE.search(code)):  # a sentence before bare code
@@ -43,15 +43,17 @@ def _may_be_a_reply(text: str) -> bool:
 
 def _without_reasoning(text: str) -> str:
     """A closing tag with no opening one ends reasoning that began in the prompt."""
-    kept, at = "", 0
+    blank_lines, kept, at = 0, list[str](), 0
     for closing in _CLOSES.finditer(text):
-        opening = _OPENS.search(text, at, closing.start())
-        kept = kept + text[at : opening.start()] if opening else _blanked(kept)
-        kept += _blanked(text[opening.start() if opening else at : closing.end()])
-        at = closing.end() + len(re.match(r"[ \t]*", text[closing.end() :])[0])  # type: ignore[index]
+        if opening := _OPENS.search(text, at, closing.start()):
+            kept += text[at : opening.start()], _blanked(text[opening.start() : closing.end()])
+        else:
+            blank_lines += sum(part.count("\n") for part in kept) + text.count("\n", at, closing.end())
+            kept.clear()
+        at = closing.end()
     if _OPENS.search(text, at):
         raise ValueError("the reply ends inside its reasoning, before any answer. Let the model write more tokens")
-    return kept + text[at:]
+    return "\n" * blank_lines + "".join(kept) + text[at:]
 
 
 def _within_answer_tags(text: str) -> str:
