@@ -20,9 +20,10 @@ _FEW_NUMBERS = 64
 
 
 class Watch:
-    def __init__(self, *, without_graphs: bool) -> None:
+    def __init__(self, *, without_graphs: bool, staging: torch.Tensor | None = None) -> None:
         """`without_graphs` runs what a CUDA graph would capture, since no operator shows in a replay."""
         self._tracker, self._without_graphs = Tracker(knows_all_tensors=True), without_graphs
+        self._staging = staging  # no call reads it, and it is too large to read for nothing
         self._tracker.fills_compute = without_graphs
         self._marks: Marks = frozenset()
         self._captured, self._saw_graph = Tally(), False
@@ -30,7 +31,9 @@ class Watch:
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*arguments: Any, **keywords: Any) -> Any:
             alive = (found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter))
-            self._tracker.show([*alive, *_values((arguments, keywords))])
+            self._tracker.show(
+                [*(tensor for tensor in alive if tensor is not self._staging), *_values((arguments, keywords))]
+            )
             with self._graphs(), self._tracker.watching():
                 result = function(*arguments, **keywords)
             self._marks = self._tracker.marks_in(_values((result, arguments, keywords)))

@@ -279,7 +279,7 @@ class Session:
 
     @answer.register
     def _start_watch(self, request: calling.StartWatch) -> None:
-        self._watch = Watch(without_graphs=request.without_graphs)
+        self._watch = Watch(without_graphs=request.without_graphs, staging=self._staging.buffer.bytes)
 
     @answer.register
     def _stop_watch(self, request: calling.StopWatch) -> calling.Watched:
