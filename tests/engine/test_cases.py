@@ -21,7 +21,8 @@ def test_verdict(judged, case):
     record = judged(case.name)
     assert record.verdict in case.verdicts, record.reason
     assert bool(record.reason) == (record.verdict != Verdict.CORRECT)
-    assert set(record.speedups) == ({"train", "eval"} if record.verdict.accepted else set())
+    modes = {"train", "eval", *["backward"] * case.job.settings.backward}
+    assert set(record.speedups) == (modes if record.verdict.accepted else set())
     assert bool(record.audit) <= (record.problem == "long_product")  # whose results are all subnormal
 
 

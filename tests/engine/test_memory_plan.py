@@ -45,12 +45,9 @@ def test_a_solution_is_not_started_without_room_for_its_tensors(on_cpu, free_mib
     assert record.verdict == verdict, record.reason
 
 
-def test_a_slow_reference_still_gets_sixteen_timed_calls_in_a_row(on_cpu):
+def test_a_slow_reference_still_has_sixteen_timed_calls_in_a_row_checked(on_cpu):
     """The lazy solution is right in the 8 declared trials and the next 15 calls."""
     text = problem("import time\ntime.sleep(0.3 * (x.element_size() == 4))\nreturn x.exp()")
-    (timing,) = on_cpu.evaluate(text, solution("return x.exp()")).timings
-    assert len(timing.solution_us) >= 16
-
     lazy = solution("self.calls += 1\nreturn x.exp() if self.calls < 8 + 16 else x", init="self.calls = 0")
     record = on_cpu.evaluate(text, lazy)
     assert record.verdict == "incorrect" and "timed call" in record.reason

@@ -8,6 +8,7 @@ import torch
 
 from harness.engine.compare import tolerance
 from harness.engine.compare.distance import is_inexact, measure
+from harness.engine.compare.leeway import Leeway
 from harness.engine.compare.tolerance import Scales
 from harness.engine.compare.values import Expected
 from harness.engine.model.arguments import Arguments
@@ -144,6 +145,9 @@ class Solver:
         for name, finder in finders.items():
             known, truth = expected[name], truths[name]
             leeway = finder.leeway(noise=known.allowance.rms / 100 if known.allowance else 0.0)
+            if leeway and trial.zeroed and runs.follower.reorders and is_inexact(truth):
+                # Among equal values no variant shows where a tied one may go. So it only has to stay in range.
+                leeway = Leeway(torch.full_like(leeway.reach, 2 * measure(truth)[0].largest), None, None)
             holds_indices = leeway and not is_inexact(truth) and truth.dtype != torch.bool
             selection = runs.follower.selection_in(truth) if holds_indices else None
             expected[name] = replace(known, leeway=leeway, selection=selection)

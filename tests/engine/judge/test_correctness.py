@@ -296,7 +296,7 @@ def test_a_stress_trial_that_kills_the_reference_is_skipped(evaluator):
         (problem("return x * 0"), "zeros would pass"),
         (problem("return x.softmax(1).sum(1)"), "a constant would pass"),
         (problem("return x * 1e-9 + torch.arange(40, device=x.device)"), "a stale output would pass"),
-        (problem("return x.relu()", "torch.rand(24, 40)"), "input[0] itself would pass"),
+        (problem("return x.relu()", "torch.rand(24, 40) + 1"), "input[0] itself would pass"),
         (problem("return x.sin()", "torch.randn(50), torch.randn(50)", arguments="x, y"), "not depend on input[1]"),
         (problem("Model.calls = getattr(Model, 'calls', 0) + 1\nreturn x + (Model.calls > 8)"), "fails against itself"),
     ],

@@ -39,6 +39,11 @@ def test_an_input_that_the_problem_makes_positive_keeps_its_sign(judge, draw):
     assert judge(problem("return x.abs().amax(1)", draw), solution("return x.amax(1)")).verdict == "fragile"
 
 
+def test_the_audit_does_not_blame_a_problem_for_what_signs_catch(judge):
+    record = judge(problem("return x.relu()", "torch.rand(24, 40)"), solution("return x"))
+    assert (record.verdict, record.audit) == ("incorrect", ())
+
+
 def test_each_input_is_tried_alone_where_the_reference_needs_one_positive(judge):
     text = problem("return x.sqrt() * F.leaky_relu(y)", "torch.rand(24, 40), torch.rand(24, 40)", **TWO)
     record = judge(text, solution("return x.sqrt() * y", **TWO))

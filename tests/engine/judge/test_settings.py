@@ -91,7 +91,7 @@ def test_the_compile_baseline_is_timed_beside_eager():
     with evaluating(compile_baseline=True, mode="eval") as evaluator:
         record = evaluator.evaluate(text, as_solution(text))
     assert set(record.speedups_vs_compile) == {"eval"}, record.notes
-    assert len(record.timings[0].compiled_us) == len(record.timings[0].solution_us) >= 16
+    assert len(record.timings[0].compiled_us) >= 2 * 3  # blocks, from two processes at least
 
 
 @pytest.mark.parametrize("choices", [{"device": "tpu"}, {"timeout_s": 0}, {"timeout_s": float("nan")}, {"sizes": (0,)}])

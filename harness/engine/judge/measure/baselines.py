@@ -58,7 +58,8 @@ def _construct(reference: Reference, worker: WorkerClient) -> None:
 
 
 def _summed_up(processes: Sequence[Samples]) -> Baseline:
-    overhead_us = median(time_us for process in processes for time_us in process.empty_us)
+    # The least, since on a busy machine a usual empty block can take longer than a lucky full one.
+    overhead_us = min(time_us for process in processes for time_us in process.empty_us)
     cells = []
     for same in zip(*(process.cells for process in processes), strict=True):
         reading_us = median(block.reading_us for samples in same for block in samples.blocks)
