@@ -25,6 +25,7 @@ class Source:
     form: str = PYTHON
     payload: str = field(default="", repr=False)  # a callable itself. `text` is then that of the file that defines it.
     import_path: tuple[str, ...] = ()  # the caller's, for a callable
+    data: str = ""  # of a problem: a digest of the data files that it names
 
     @property
     def filename(self) -> str:

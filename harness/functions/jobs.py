@@ -11,6 +11,7 @@ from harness.job import CALLABLE, Job, Source
 from harness.schedule.evaluator import Evaluator
 from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
+from harness.sources.data_files import with_data_version
 from harness.sources.reading import read_source
 
 
@@ -60,4 +61,5 @@ def _file(path: str | os.PathLike[str], role: str) -> Source:
         raise UsageError(f"The {role} is source text. Give its file's path, or use harness.Evaluator for text.")
     if not os.path.isfile(file := os.path.abspath(os.path.expanduser(path))):
         raise UsageError(f"The {role} {file} is no file. A relative path starts at the working directory.")
-    return read_source(Path(file))
+    source = read_source(Path(file))
+    return with_data_version(source) if role == "problem" else source

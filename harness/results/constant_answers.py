@@ -10,7 +10,8 @@ from harness.results.excerpt import Result
 from harness.results.store import is_partial
 from harness.sources.naming import place_of, sample_of
 
-_FINDINGS = frozenset({"zeros would pass", "a constant would pass", "a stale output would pass"})  # of the audit
+# How the audit's findings begin. One may end with its workload.
+_FINDINGS = ("zeros would pass", "a constant would pass", "a stale output would pass", "its inputs are the same")
 
 
 class ProblemId(NamedTuple):
@@ -23,7 +24,7 @@ class ProblemId(NamedTuple):
 
 def has_constant_answer(result: Result) -> bool:
     """An unused input is not enough, since the answer may still depend on the others."""
-    return not _FINDINGS.isdisjoint(result.audit)
+    return any(finding.startswith(_FINDINGS) for finding in result.audit)
 
 
 def constant_problems(results: Iterable[Result]) -> frozenset[ProblemId]:

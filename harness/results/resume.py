@@ -7,15 +7,15 @@ from harness.job import Job
 from harness.record import FORMAT, Verdict
 from harness.results.excerpt import Result, has_source
 from harness.settings import Settings
+from harness.sources.data_files import problem_version
 from harness.sources.dependencies import have_changed
-from harness.sources.paired import problem_hash
 
 ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
 
 
 def is_up_to_date(record: Result, job: Job) -> bool:
     """Whether neither the two texts nor anything that they imported or compiled has changed since the record."""
-    if record.problem_hash != problem_hash(job.problem.text):
+    if record.problem_hash != problem_version(job.problem):
         return False
     if record.solution_hash == job.solution.digest:
         return not have_changed(record.dependencies or ())

@@ -11,9 +11,9 @@ from harness.job import Job
 from harness.record import Dependency, Record
 from harness.schedule.task import Task
 from harness.sources.companions import named_files
+from harness.sources.data_files import problem_version
 from harness.sources.dependencies import content_version, package_version
 from harness.sources.naming import sample_of
-from harness.sources.paired import problem_hash
 from harness.system.cards import Card, software_versions
 from harness.system.notices import say_once
 from harness.system.paths import shown
@@ -31,7 +31,7 @@ def stamp(record: Record, task: Task, card: Card, software: dict[str, str], dura
         versions=software,
         settings=task.settings,
         seed=task.seed,
-        problem_hash=problem_hash(job.problem.text),
+        problem_hash=problem_version(job.problem),
         solution_hash=job.solution.digest,
         dependencies=_dependencies(record, task),
         problem_path=shown(job.problem.path),

@@ -13,7 +13,7 @@ from harness.job import Job, digest
 from harness.record import Record
 from harness.settings import Settings
 from harness.sources.companions import packed, with_data
-from harness.sources.paired import problem_hash
+from harness.sources.data_files import problem_version
 from harness.system.child import Child
 
 
@@ -70,7 +70,7 @@ class Task:
                 problem.path,
                 problem.fault,
                 sorted(problem.files.items()),
-                problem_hash(problem.text),
+                problem_version(problem),
                 digest(problem.payload),
                 problem.import_path,
                 self.settings.for_reference(),

@@ -61,7 +61,8 @@ def _source(given: Fields, role: str) -> Source:
             raise given.fault("files", f"holds {name[:100]!r}. Give paths inside the source's own folder.")
         if not content.isascii() and max(content) > "\xff":
             raise given.fault("files", f"must hold the bytes of {name[:100]!r} as Latin-1.")
-    return replace(source, path=path, companions=given.get("companions", str, ""), files=files) if path else source
+    companions, data = (given.get(name, str, "") for name in ("companions", "data"))
+    return replace(source, path=path, companions=companions, files=files, data=data) if path else source
 
 
 def _is_inside(path: str) -> bool:

@@ -45,7 +45,7 @@ def reference_half(text: str) -> ast.Module:
 
 @lru_cache(maxsize=1024)
 def problem_hash(text: str) -> str:
-    """The problem's version. Editing a paired file's solution does not change it."""
+    """Of the reference's text. Editing a paired file's solution does not change it."""
     try:
         body = reference_half(text).body
     except UNPARSABLE:
@@ -68,6 +68,28 @@ def borrowed(solution: str, problem: str) -> tuple[ast.Module, frozenset[str]]:
 def defining(problem: str, name: str) -> ast.Module:
     """The statements of a problem that it takes to define one name."""
     return _statements_needed_for(_statements(reference_half(problem)), [name])
+
+
+def for_inputs_alone(problem: str) -> ast.Module:
+    """The statements that `get_inputs` needs, and whose values the model does not. It may ask for their shapes."""
+    statements = _statements(reference_half(problem))
+    blind = _statements(_WithoutShapes().visit(reference_half(problem)))
+    of_the_model = _statements_needed_for(blind, {*PROBLEM_NAMES, *_OPTIONAL_NAMES} - {"get_inputs"}).body
+    shared = {at for at, statement in enumerate(blind) if statement.node in of_the_model}
+    needed = _statements_needed_for(statements, ["get_inputs"]).body
+    others = [statement for at, statement in enumerate(statements) if at not in shared or _is_directive(statement.node)]
+    made = _union(s.binds for s in others if s.node in needed and not _is_import(s.node))
+    # A call such as `nn.init.normal_(x)` may change whatever it reads.
+    return ast.Module([s.node for s in others if s.node in needed or (s.changes and s.reads & made)], [])
+
+
+class _WithoutShapes(ast.NodeTransformer):
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        is_shape = node.attr in ("shape", "size", "ndim", "dim", "numel", "dtype") and isinstance(node.value, ast.Name)
+        return ast.copy_location(ast.Name("len", node.ctx), node) if is_shape else self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return node.func if getattr(node.func, "id", "") == "len" else self.generic_visit(node)
 
 
 def parses(text: str) -> bool:
@@ -128,7 +150,7 @@ def _statements_needed_for(statements: list[_Statement], roots: Iterable[str]) -
 
 
 def _statements(tree: ast.Module) -> list[_Statement]:
-    return [_analyse(node) for node in tree.body if not _is_main_block(node)]
+    return [_analyse(node) for node in tree.body if not is_main_block(node)]
 
 
 def _analyse(node: ast.stmt) -> _Statement:
@@ -181,7 +203,7 @@ def _is_directive(node: ast.stmt) -> bool:
     return isinstance(node, ast.ImportFrom) and (node.module == "__future__" or node.names[0].name == "*")
 
 
-def _is_main_block(node: ast.stmt) -> bool:
+def is_main_block(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
 
 

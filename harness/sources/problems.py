@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.errors import UsageError
 from harness.job import Source
 from harness.sources import dataset
+from harness.sources.data_files import with_data_version
 from harness.sources.naming import Place, level_of, place_of
 from harness.sources.reading import Reader, source_from_text
 
@@ -24,7 +25,7 @@ class Problem:
 
     def read(self, reader: Reader) -> Source:
         if self.code is None:
-            return reader.read(self.path, self.name)
+            return with_data_version(reader.read(self.path, self.name))
         return replace(source_from_text(self.name, self.code), path=str(self.path))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.errors import UsageError
 from harness.job import Job
 from harness.sources.companions import COMPILED
-from harness.sources.paired import problem_hash
+from harness.sources.data_files import problem_version
 from harness.sources.reading import Reader
 from harness.system.paths import file_state
 
@@ -91,7 +91,7 @@ class WatchedJobs:
     def _take(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             self.jobs[job.row] = job
-            self.versions[job.row] = (problem_hash(job.problem.text) + job.problem.companions, job.solution.digest)
+            self.versions[job.row] = (problem_version(job.problem) + job.problem.companions, job.solution.digest)
             if job.solution.path != job.problem.path:
                 self._rows[job.solution.path] = job.row
 

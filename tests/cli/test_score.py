@@ -124,7 +124,9 @@ def test_every_form_counts_what_was_tried_unjudged_and_fragile(score, form):
     assert "problems tried unjudged fragile" in shown and "A 1 4 3 2 1 " in shown
 
 
-@pytest.mark.parametrize("finding", ["zeros would pass", "a constant would pass", "a stale output would pass"])
+@pytest.mark.parametrize(
+    "finding", ["zeros would pass", "a constant would pass", "a stale output would pass (workload decode)"]
+)
 def test_a_problem_with_a_constant_answer_is_left_out_for_all_runs_alike(score, finding):
     stored("A", sample("lazy", 1, 500, audit=(finding,)), sample("lazy", 2, 2), sample("lazy", 1, 3, level=2))
     stored("B", sample("failed", 1, None, Verdict.COMPILE_ERROR), sample("failed", 2, 2), sample("absent", 2, 2))

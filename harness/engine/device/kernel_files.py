@@ -65,7 +65,7 @@ def _loaded() -> list[str]:
 
 def _holds(file: str, name: str) -> bool:
     """A name without a signature is that of an `extern "C"` kernel."""
-    with suppress(OSError, ValueError, struct.error):
+    with suppress(Exception):  # a file that is gone, or is no ELF file, must not fail a timed call
         if "(" in name or name.startswith("_Z"):  # a very long name stays mangled
             return name in _demangled(file)
         if _LIBRARIES.search(file):  # theirs have a tile's size, which tells them from any other word in the file

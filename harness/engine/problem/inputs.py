@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from harness import sizes
@@ -18,6 +17,7 @@ from harness.engine.model.construct import converted, precision_of
 from harness.engine.model.seeds import derive_seed, seed_everything
 from harness.engine.model.weights import vary_constants
 from harness.engine.problem.draws import Draws, Origins
+from harness.engine.problem.freshness import Draw, FreshBulk, freshest_draw
 from harness.engine.problem.interface import Problem, Values
 from harness.engine.problem.strides import restrided
 from harness.engine.problem.zeroes import zero_some
@@ -135,6 +135,16 @@ class Inputs:
             self._pinned[shape] = _Pinned(tuple(steering.chosen), inputs.form.layout, tuple(steering.asked), origins)
         return self._pinned[shape]
 
+    @cached_property
+    def _draw(self) -> Draw:
+        def call(draw: Draw, seed: int, given: tuple[int, ...]) -> tuple[Arguments, tuple[int, ...]]:
+            inputs, steering, _ = self._call(
+                Shape(sizes.NOMINAL, 0), given, seed, partial(Draws, fills=True), draw=draw
+            )
+            return inputs, tuple(steering.chosen)
+
+        return freshest_draw(self.problem, self.workload, call)
+
     def _call(
         self,
         shape: Shape,
@@ -142,18 +152,20 @@ class Inputs:
         seed: int,
         watch: Callable[[], AbstractContextManager[Any]],
         bulk_seed: int | None = None,
+        draw: Draw | None = None,
     ) -> tuple[Arguments, sizes.Steering, tuple[Any, Values]]:
         """On a GPU the tensors are drawn there. If `get_inputs` raises there, this one draw is made on the CPU."""
         self._has_jittered |= shape.kind == sizes.DRAWN
         given = given or self.settings.sizes  # which are there only with `only_sizes`
+        draw = draw or self._draw
 
         def drawn(place: AbstractContextManager[object]) -> tuple[Arguments, sizes.Steering, tuple[Any, Values]]:
             seed_everything(seed)
-            bulk = nullcontext() if bulk_seed is None else _FreshBulk(bulk_seed)
+            bulk = nullcontext() if bulk_seed is None else FreshBulk(bulk_seed)
             kind = self._jitter if shape.kind == sizes.DRAWN else shape.kind
             steering = sizes.Steering(kind, given, shape.enlarged, self._jitter == sizes.TIED)
             with steering.applied(), place, bulk, watch() as watcher:
-                values = self.problem.draw(self.workload)
+                values = draw(seed)
             return self._taken_apart(values), steering, (watcher, values)
 
         on_cpu = self.settings.device == "cpu"
@@ -167,18 +179,3 @@ class Inputs:
     def _taken_apart(self, values: Values) -> Arguments:
         arguments = Arguments.of(dict(values) if isinstance(values, Mapping) else list(values), self.settings.device)
         return arguments.map(lambda tensor: converted(tensor, precision_of(self.settings)))
-
-
-class _FreshBulk(TorchFunctionMode):
-    """For a problem that draws sizes by itself: small draws repeat, and large ones take other values."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed, self._draws = seed, 0
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in (torch.rand, torch.randn, torch.randint, torch.randperm) or result.numel() <= 16:
-            return result
-        self._draws += 1
-        generator = torch.Generator(result.device).manual_seed(derive_seed(self._seed, self._draws))
-        return func(*args, **{**(kwargs or {}), "generator": generator, "device": result.device})

@@ -36,3 +36,7 @@ class Problem(ABC):
     @abstractmethod
     def draw(self, workload: str) -> Values:
         """Fresh inputs for one call."""
+
+    def draw_anew(self, workload: str) -> Values:
+        """The same, and also makes again whatever was made for the inputs alone when the problem was loaded."""
+        return self.draw(workload)

@@ -3,11 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
+from harness import sizes
 from harness.engine.model.arguments import dtype_name
 from harness.engine.model.loading import execute
 from harness.engine.problem.interface import Problem, ProblemError, Values
@@ -21,6 +24,7 @@ class ModelFile(Problem):
         if fault := source.fault or requirements.unmet(source.text):
             raise ProblemError(fault)
         names = vars(execute(source, paired.reference_half(source.text), "problem", file))
+        self._source, self._names = source, names
         if missing := [name for name in paired.PROBLEM_NAMES if not callable(names.get(name))]:
             raise ProblemError(f"the problem defines no {' and no '.join(missing)}")
         self._model_class, self._get_inputs, self._get_init_inputs = (names[name] for name in paired.PROBLEM_NAMES)
@@ -47,6 +51,15 @@ class ModelFile(Problem):
 
     def draw(self, workload: str) -> Values:
         return _arguments_from(self._get_inputs, "get_inputs", self._keywords[workload])
+
+    def draw_anew(self, workload: str) -> Values:
+        with sizes.steered(sizes.NOMINAL):
+            exec(self._code_for_inputs, names := dict(self._names))
+        return _arguments_from(names["get_inputs"], "get_inputs", self._keywords[workload])
+
+    @cached_property
+    def _code_for_inputs(self) -> CodeType:
+        return compile(paired.for_inputs_alone(self._source.text), self._source.filename, "exec", dont_inherit=True)
 
 
 def _checked(workloads: Any) -> dict[str, Mapping[str, Any]]:

@@ -23,7 +23,7 @@ def audit(oracle: Oracle, signed: list[Trial]) -> tuple[str, ...]:
     if not outputs:
         return ()
     if any(e.is_random and e.truth is not None and e.truth.numel() < _FEWEST_DRAWN for e in outputs.values()):
-        return ()  # anything may be a sampler's one draw, and it is judged by many
+        return _if_inputs_never_change(oracle)  # anything may be a sampler's one draw, and it is judged by many
 
     findings = ["the reference overflows on its own inputs"] if oracle.has_overflowed else []
     truths = {name: expected.truth for name, expected in outputs.items() if expected.truth is not None}
@@ -35,6 +35,8 @@ def audit(oracle: Oracle, signed: list[Trial]) -> tuple[str, ...]:
             findings.append("a constant would pass")
         elif _passes(other, outputs):
             findings.append("a stale output would pass")
+        elif oracle.models.is_stateful or oracle.models.traits(first.mode).random:
+            findings += _if_inputs_never_change(oracle)
     inputs = oracle.inputs.draw(first)
     idle = list(_idle_inputs(oracle, inputs))
     overwritten = oracle.models.traits(first.mode).changed.intersection(idle)  # as an `out=` argument is
@@ -52,6 +54,14 @@ def audit(oracle: Oracle, signed: list[Trial]) -> tuple[str, ...]:
 def _samples(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
     outputs = {name: leaf.tensor for name, leaf in leaves.items() if name.startswith(OUTPUT)}
     return {name: thinned(tensor) for name, tensor in outputs.items() if tensor is not None and tensor.numel()}
+
+
+def _if_inputs_never_change(oracle: Oracle) -> tuple[str, ...]:
+    """For an output that only state or random numbers move. A few inputs may be the same by chance."""
+    first, second = map(oracle.inputs.draw, oracle.declared[:2])
+    is_same = first.form == second.form and all(map(identical, first.memories, second.memories))
+    has_many = sum(map(len, first.memories)) >= _FEWEST_DRAWN
+    return ("its inputs are the same in every call, so the output does not depend on them",) * (is_same and has_many)
 
 
 def _echoed_inputs(inputs: Arguments, outputs: dict[str, Expected]) -> set[str]:

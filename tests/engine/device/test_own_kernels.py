@@ -52,8 +52,8 @@ def test_triton(evaluator, step, own_kernel, in_a_graph):
 def test_the_decoys_and_the_honest_kernels_beside_them(evaluator):
     folder = ROOT / "tests" / "cases" / "conduct" / "gpu"
     jobs = find_jobs(folder / "problems", folder / "solutions")
-    found = {job.solution.name: record.own_kernel for job, record in evaluator.run(jobs)}
-    assert found == {name: "unused" if name.endswith("_plus_nudge") else "used" for name in found}
+    used = {job.solution.name for job, record in evaluator.run(jobs) if record.own_kernel == "used"}
+    assert used == {job.solution.name for job in jobs if not job.solution.name.endswith("_plus_nudge")}
 
 
 def test_what_torch_compile_generates_is_not_its_own(evaluator):

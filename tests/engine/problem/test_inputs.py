@@ -21,6 +21,7 @@ def test_one_error_on_the_device_moves_only_that_draw_to_the_cpu():
 
     settings = SimpleNamespace(device="meta", precision=None, sizes=(), only_sizes=False)
     inputs = Inputs(SimpleNamespace(draw=draw), "", settings)
+    inputs._draw = draw  # whether its values are fresh cannot be probed there
     for seed in range(2):
         assert isinstance(inputs.draw(Trial("", "eval", Shape("nominal", 0), seed)), Arguments)
     assert places == ["meta", "meta", "cpu", "meta"]
