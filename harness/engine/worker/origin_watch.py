@@ -48,16 +48,20 @@ class Watch:
         return Watched(
             marks=tuple(sorted(self._marks)),
             was_followed=tracker.is_following,
-            tally=self._captured.plus(tracker.tally),
+            tally=self._tally,
             operators=tuple(sorted(tracker.operators)),
             has_code=has_built or any(name in sys.modules for name in _JIT_COMPILERS) or bool(kernel_files.own()),
             saw_graph=self._saw_graph,
         )
 
+    @property
+    def _tally(self) -> Tally:
+        return self._captured.plus(self._tracker.tally)
+
     def _came_through_the_host(self, result: Any) -> bool:
         """Whether it is a few numbers, as a loss is, for which PyTorch has read no more than a few."""
         count = sum(value.numel() if isinstance(value, torch.Tensor) else 1 for value in _values(result))
-        return result is not None and count + sum(self._tracker.tally.elements.values()) <= _FEW_NUMBERS
+        return result is not None and count + sum(self._tally.elements.values()) <= _FEW_NUMBERS
 
     @contextmanager
     def _graphs(self) -> Iterator[None]:
@@ -71,7 +75,7 @@ class Watch:
             tracker.tally = Tally()  # the calls that warm up a graph are no part of its work
 
         def end(*_: Any) -> None:
-            self._captured, tracker.tally = self._captured.plus(tracker.tally), Tally()
+            self._captured, tracker.tally = self._tally, Tally()
 
         stand_ins = {"capture_begin": begin, "capture_end": end} if self._without_graphs else {}
         with ExitStack() as stack:
