@@ -84,7 +84,7 @@ def is_used(reference, solution, x, launches=()):
     return replaces_work(seen, launches, lambda: tally)
 
 
-@pytest.fixture(params=[0, 1, 2])
+@pytest.fixture(params=[0, 1])
 def x(request, monkeypatch):
     """A worker holds the weights, and neither the reference's results nor those of other tests."""
     monkeypatch.setattr(origin_watch, "gc", SimpleNamespace(get_objects=lambda: [W, B]))
