@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from harness.settings import Settings
 
 PYTHON, CALLABLE = "python", "callable"  # a source's forms: a file's text, or a function or module of the caller's
+# And the suites': a definition, a reference beside KernelBench-Hard's shapes.py, and a JSON solution.
+DEFINITION, SHAPED, JSON = "definition", "shaped", "json"
 
 
 def digest(text: str) -> str:
@@ -26,6 +28,8 @@ class Source:
     payload: str = field(default="", repr=False)  # a callable itself. `text` is then that of the file that defines it.
     import_path: tuple[str, ...] = ()  # the caller's, for a callable
     data: str = ""  # of a problem: a digest of the data files that it names
+    spec: str = field(default="", repr=False)  # of a suite's problem, as JSON: its workloads and all else but its code
+    input_files: dict[str, str] = field(default_factory=dict, compare=False, repr=False)  # paths, by names in `spec`
 
     @property
     def filename(self) -> str:

@@ -34,15 +34,17 @@ def main(argv: list[str]) -> int:
     from harness.report.screen import Screen
     from harness.schedule.selection import require_selection
     from harness.sources.discover import find_problems
-    from harness.sources.reading import read_source
+    from harness.sources.problems import read_problem
 
     problems = []
     for target in args.targets or [args.problems]:
         path = target if target.exists() else args.problems / f"{target}.py"
+        if not path.exists() and args.problems.exists():
+            path = next((Path(p.path) for p in find_problems(args.problems) if p.name == str(target)), path)
         if not path.exists():
             raise UsageError(f"There is no problem {target}. Give a file, a folder, or a name from {args.problems}.")
         is_whole = path.suffix == ".py" and not (args.level or args.id)
-        problems += [read_source(path)] if is_whole else find_problems(path, levels=args.level, ids=args.id)
+        problems += [read_problem(path)] if is_whole else find_problems(path, levels=args.level, ids=args.id)
     options.warn_of_unmatched(args, problems)
     with options.evaluator_from(args, options.settings_from(args)) as evaluator:
         require_selection(evaluator, [Job(problem, Source("audit", "")) for problem in problems])

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.cli import options
 from harness.cli.single import run_command
 from harness.errors import UsageError
-from harness.job import Source
+from harness.job import DEFINITION, Source
 from harness.sources.discover import PAIRED, find_problems
 from harness.sources.naming import sample_of
 from harness.sources.starter.compose import BACKENDS, starter
@@ -27,6 +27,9 @@ def main(argv: list[str]) -> int:
     from harness.report.screen import Screen
 
     problem = _problem(args)
+    if problem.form == DEFINITION:
+        place = args.solutions / problem.name / f"{args.name.removesuffix('.py')}.py"
+        raise UsageError(f"{problem.name} is a definition. To start, copy its `reference` to {place}.")
     if args.solutions.is_relative_to(PACKAGE):  # an upgrade would delete it from there
         Path("solutions").mkdir(exist_ok=True)
         args.solutions = Path("solutions")

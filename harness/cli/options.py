@@ -44,7 +44,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     ),
     "backward": ("--backward", "check gradients, and time forward plus backward", {}),
     "sanitize": ("--sanitize", "run compute-sanitizer too", {}),
-    "kernelbench_rule": ("--kernelbench-rule", "add what KernelBench's own rule would say", {}),
+    "kernelbench_rule": ("--kernelbench-rule", "add what the rule of the problem's own suite would say", {}),
     "sandbox": ("--sandbox", "how far a solution is confined (default: %(default)s)", {"choices": SANDBOXES}),
     "allow_read": (
         "--allow-read",
@@ -152,7 +152,9 @@ class _Folder(parsing.Store):
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, path: Any, flag: str | None = None
     ) -> None:
         if self.dest == "problems" and "--solutions" not in parsing.given(args):
-            args.solutions = path.resolve().parent / "solutions"
+            from harness.sources.discover import default_solutions
+
+            args.solutions = default_solutions(path)
         super().__call__(parser, args, path, flag)
 
 

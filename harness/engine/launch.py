@@ -28,7 +28,7 @@ _EXIT_S = 30.0
 
 
 def judge_request(job: Job, settings: Settings, card: Card) -> StartJudge:
-    granted = (*settings.allow_read, *filter(None, [job.problem.path]))
+    granted = (*settings.allow_read, *filter(None, [job.problem.path]), *job.problem.input_files.values())
     return StartJudge(card, own_caches.owner(job, settings.sandbox)[0], granted)
 
 

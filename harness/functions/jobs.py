@@ -11,7 +11,7 @@ from harness.job import CALLABLE, Job, Source
 from harness.schedule.evaluator import Evaluator
 from harness.schedule.shared import shared_evaluator
 from harness.settings import Settings
-from harness.sources.data_files import with_data_version
+from harness.sources.problems import read_problem
 from harness.sources.reading import read_source
 
 
@@ -61,5 +61,4 @@ def _file(path: str | os.PathLike[str], role: str) -> Source:
         raise UsageError(f"The {role} is source text. Give its file's path, or use harness.Evaluator for text.")
     if not os.path.isfile(file := os.path.abspath(os.path.expanduser(path))):
         raise UsageError(f"The {role} {file} is no file. A relative path starts at the working directory.")
-    source = read_source(Path(file))
-    return with_data_version(source) if role == "problem" else source
+    return (read_problem if role == "problem" else read_source)(Path(file))

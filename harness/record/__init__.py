@@ -9,6 +9,7 @@ from harness.record import feedback as wording
 from harness.record.means import Means, over_shapes, overall, overall_time
 from harness.record.parts import (
     CONSTRUCT,
+    KERNELBENCH,
     LOAD,
     UNKNOWN_WORKLOAD,
     Axis,
@@ -16,6 +17,7 @@ from harness.record.parts import (
     Caution,
     Dependency,
     Difference,
+    Errors,
     Failure,
     Footprint,
     KernelBenchVerdict,
@@ -25,6 +27,7 @@ from harness.record.parts import (
     Speedup,
     Time,
     Timing,
+    Trace,
     Verdict,
 )
 from harness.settings import Settings
@@ -33,6 +36,7 @@ from harness.sizes import Size
 __all__ = [
     "CONSTRUCT",
     "FORMAT",
+    "KERNELBENCH",
     "LOAD",
     "UNKNOWN_WORKLOAD",
     "Axis",
@@ -40,6 +44,7 @@ __all__ = [
     "Caution",
     "Dependency",
     "Difference",
+    "Errors",
     "Failure",
     "Footprint",
     "KernelBenchVerdict",
@@ -50,6 +55,7 @@ __all__ = [
     "Speedup",
     "Time",
     "Timing",
+    "Trace",
     "Verdict",
 ]
 
@@ -81,7 +87,8 @@ class Record:
     audit: tuple[str, ...] = ()  # what is wrong with the problem itself
     jittered_sizes: tuple[Size, ...] | None = None  # in the order that `get_inputs` asks; None if unknown
     gradients: str = ""  # "correct", "incorrect" or "forward_only"; empty unless asked for
-    kernelbench: KernelBenchVerdict | None = None
+    kernelbench: KernelBenchVerdict | None = None  # by the rule of the problem's suite, if that was asked for
+    traces: tuple[Trace, ...] = ()  # for a definition, one for each workload that was judged
     builds: tuple[Build, ...] = ()
     log: str = ""  # the compiler's output, the traceback and what the solution printed
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from harness.plain import TextEnum
 from harness.trial import History
 
+KERNELBENCH = "KernelBench"
 LOAD, CONSTRUCT = "load", "construct"  # what `Failure.trial` holds before there is any trial
 UNKNOWN_WORKLOAD = "unknown workload"  # and where `Settings.workloads` names one that the problem lacks
 
@@ -156,10 +157,34 @@ class Caution:
 
 @dataclass(frozen=True)
 class KernelBenchVerdict:
-    """What KernelBench's own rule says."""
+    """What the rule of the problem's own suite says. For a `Model` file that is KernelBench."""
 
     correct: bool
     reason: str = ""
+    suite: str = KERNELBENCH
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Of one call's outputs against the reference's, as a suite's trace gives them. The figures are finite."""
+
+    absolute: float = 0.0
+    relative: float = 0.0
+    has_nan: bool = False
+    has_inf: bool = False
+    wrong_form: str = ""  # "shape" or "dtype"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a trace file of SOL-ExecBench or FlashInfer needs for one workload, beyond the rest of the record."""
+
+    suite: str
+    definition: str
+    op_type: str
+    workload: str  # its name here
+    as_given: str  # the workload itself, as JSON
+    errors: Errors | None = None
 
 
 @dataclass(frozen=True)

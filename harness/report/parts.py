@@ -10,6 +10,7 @@ from harness.record import Record
 from harness.report import as_json, markdown, spreadsheet, wording
 from harness.report.page import content
 from harness.report.screen import Screen
+from harness.results import traces
 from harness.results.excerpt import Excerpt, Result
 from harness.results.index import Derivation, Index, with_index
 from harness.results.kernelbench import export
@@ -28,6 +29,7 @@ MAKERS: Mapping[str, Callable[[Record, Sequence[Record]], str]] = {
     "texts": lambda record, _: content.texts(record),
     "eval_entry": lambda record, _: export.entry(record),
     "eval_baseline": lambda record, _: export.baseline(record),
+    "traces": lambda record, _: traces.part(record),
     "summary": lambda record, _: json.dumps(as_json.own_fields(record)),
 }
 

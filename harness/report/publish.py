@@ -14,6 +14,7 @@ from harness.results.kernelbench.runs import runs_in
 from harness.results.keys import key_of, newest
 from harness.results.ranking import Board, boards, entries_of
 from harness.results.store import Contents, Store
+from harness.results.traces import write_traces
 from harness.system.paths import write_if_changed
 
 
@@ -47,4 +48,5 @@ def write_reports(folder: Path, contents: Contents[R], part: Callable[[str], Cal
     page = assembly.render(ranked, entrants, constant, part("row"), part("detail"), part("texts"))
     write_if_changed(folder / "leaderboard.html", page)
     write_runs(folder, runs, part("eval_entry"), part("eval_baseline"), constant)
+    write_traces(folder, records, part("traces"))
     return ranked

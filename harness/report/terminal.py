@@ -192,7 +192,8 @@ def _shared_remarks(record: Record) -> Iterator[str]:
     if record.gradients:
         yield f"Note: gradients are {record.gradients}."
     if record.kernelbench and record.verdict.scored and record.kernelbench.correct != record.verdict.accepted:
-        yield f"Note: KernelBench's own rule would {'accept' if record.kernelbench.correct else 'reject'} this."
+        theirs = record.kernelbench
+        yield f"Note: {theirs.suite}'s own rule would {'accept' if theirs.correct else 'reject'} this."
 
 
 class Progress:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from harness.job import Job
+from harness.job import JSON, Job
 from harness.record import FORMAT, Verdict
 from harness.results.excerpt import Result, has_source
 from harness.settings import Settings
@@ -20,7 +20,7 @@ def is_up_to_date(record: Result, job: Job) -> bool:
     if record.solution_hash == job.solution.digest:
         return not have_changed(record.dependencies or ())
     # Some file beside it has changed. That only matters if it was used, or if it may be what a failure lacked.
-    is_same_text = has_source(record, job.solution.text) and not job.solution.fault
+    is_same_text = has_source(record, job.solution.text) and not job.solution.fault and job.solution.form != JSON
     return (
         is_same_text
         and record.verdict.accepted

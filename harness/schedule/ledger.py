@@ -65,7 +65,8 @@ class Entry:
 
 def key_of(job: Job, *conditions: object) -> str:
     """Equal for jobs with the same names, texts and files under the same conditions."""
-    whole = repr((job, sorted(job.problem.files.items()), sorted(job.solution.files.items()), conditions))
+    files = sorted(job.problem.files.items()), sorted(job.solution.files.items())
+    whole = repr((job, job.problem.spec, files, conditions))
     return hashlib.sha256(whole.encode()).hexdigest()
 
 

@@ -1,15 +1,25 @@
 """Moves a job's files from one machine to another, and its record's paths back."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.build import cache
-from harness.job import Job, Source
+from harness.job import DEFINITION, Job, Source
 from harness.plain import from_plain, to_plain
 from harness.record import Record
+from harness.sources.companions import with_tensors
+
+
+def with_inputs(job: Job) -> Job:
+    """With the files of its problem's inputs among those that travel. On one machine they stay where they are."""
+    problem, files = job.problem, dict(with_tensors(job.problem).files)
+    for name, path in problem.input_files.items():
+        with suppress(OSError):  # the judge then says that it is missing
+            files[name] = Path(path).read_bytes().decode("latin-1")
+    return replace(job, problem=replace(problem, files=files, input_files={}))
 
 
 def unpacked(job: Job, held: ExitStack) -> Job:
@@ -40,7 +50,10 @@ def _unpacked(source: Source, held: ExitStack) -> Source:
             (folder / relative).write_bytes(content)
 
     key = cache.key_of("source", source.path, {path: content.decode("latin-1") for path, content in files.items()})
-    return replace(source, path=str(cache.obtain(key, write, held) / name))
+    folder = cache.obtain(key, write, held)
+    if source.form == DEFINITION:  # whose files are all inputs
+        source = replace(source, files={}, input_files={path: str(folder / path) for path in source.files})
+    return replace(source, path=str(folder / name))
 
 
 def _replaced(data: Any, old: str, new: str) -> Any:

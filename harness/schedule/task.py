@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from harness.engine.protocol.evaluating import Order
-from harness.job import Job, digest
+from harness.job import JSON, Job, digest
 from harness.record import Record
 from harness.settings import Settings
-from harness.sources.companions import packed, with_data
+from harness.sources.companions import COMPILED, packed, with_data
 from harness.sources.data_files import problem_version
 from harness.system.child import Child
 
@@ -71,6 +71,7 @@ class Task:
                 problem.fault,
                 sorted(problem.files.items()),
                 problem_version(problem),
+                problem.input_files,
                 digest(problem.payload),
                 problem.import_path,
                 self.settings.for_reference(),
@@ -82,7 +83,10 @@ class Task:
     @property
     def may_build(self) -> bool:
         """Whether building ahead is worth a process. A solution that builds anyway does so when it is judged."""
-        return "cpp_extension" in self._job.solution.text and not (self._job.solution.fault or self._job.problem.fault)
+        solution = self._job.solution
+        compiles = solution.form == JSON and any(name.endswith(COMPILED) for name in solution.files)
+        builds = compiles or "cpp_extension" in solution.text
+        return builds and not (solution.fault or self._job.problem.fault)
 
     def stage(self, text: str) -> None:
         """Tells the caller what is going on. If its callback raises, this task ends with that exception."""

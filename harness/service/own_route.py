@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from harness import limits
 from harness.engine.protocol.evaluating import Order
 from harness.errors import SettingError
-from harness.job import Job, Source
+from harness.job import DEFINITION, JSON, PYTHON, SHAPED, Job, Source
 from harness.schedule.server.messages import Submission, with_placeholder_folders
 from harness.service.capacity import Refusal
 from harness.service.fields import Fields
@@ -15,6 +15,7 @@ from harness.settings import Settings
 
 _SETTINGS = typing.get_type_hints(Settings)
 _LONGEST_NAME_BYTES, _DEEPEST = 255, 32
+_FORMS = {"problem": (PYTHON, DEFINITION, SHAPED), "solution": (PYTHON, JSON)}
 
 
 def submission_of(request: Fields, defaults: Settings) -> Submission:
@@ -52,7 +53,10 @@ def _source(given: Fields, role: str) -> Source:
     text, path = given.get("text", str, ""), given.get("path", str, "")
     if len(text) > limits.SOURCE_BYTES:
         raise Refusal(413, f"The {role} is larger than {limits.SOURCE_BYTES >> 20} MiB. Keep data out of the source.")
+    if (form := given.get("form", str, PYTHON)) not in _FORMS[role]:
+        raise given.fault("form", f"must be one of: {', '.join(_FORMS[role])}.")
     source = Source(given.get("name", str, role), text, fault=given.get("fault", str, ""))
+    source = replace(source, form=form, spec=given.get("spec", str, ""))
     files = given.get("files", dict[str, str], {})
     if (path or files) and not _is_inside(os.path.basename(path)):
         raise given.fault("path", "must end in a file's name.")

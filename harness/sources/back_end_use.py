@@ -14,8 +14,8 @@ def header_libraries(text: str) -> set[str]:
 
 
 def packages(text: str) -> set[str]:
-    """The keys of `back_ends.PACKAGES` that it imports."""
-    top_level = imported_modules(text)
+    """The keys of `back_ends.PACKAGES` that it imports, or whose headers it includes."""
+    top_level = imported_modules(text) | {"tvm_ffi" for name in _INCLUDE.findall(text) if name.startswith("tvm/ffi/")}
 
     def is_imported(module: str) -> bool:
         parent, _, child = module.partition(".")

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from harness import limits
-from harness.job import PYTHON, Source, digest
+from harness.job import JSON, PYTHON, Source, digest
 
 COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inc", ".inl", ".ptx")
 _IMPORTED = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
@@ -110,7 +110,7 @@ def packed(source: Source) -> Source:
 
 def with_data(source: Source) -> Source:
     """A packed source, and also the other files beside it that it names in quotes, such as a table that it reads."""
-    if not source.path:
+    if not source.path or source.path.endswith(".json"):  # which lists all that it needs
         return source
     folder, files = Path(source.path).parent, dict(with_tensors(source).files)
     names = {name for text in (source.text, *files.values()) for name in _in_paths(text) if name[0] != "."}
@@ -135,6 +135,8 @@ def with_tensors(source: Source) -> Source:
 
 def named_files(source: Source) -> dict[str, bytes]:
     """Those of a packed source's companions that it or another of them mentions by name, by their whole paths."""
+    if source.form == JSON:  # its digest covers them
+        return {}
     texts = "\n".join([source.text, *source.files.values()])
     words = set(re.findall(r"[\w.-]+", texts))
     return {

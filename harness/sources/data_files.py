@@ -31,9 +31,9 @@ _OPEN_PART = re.compile(r"\{[^{}]*\}|%\d*[ds]|^(?=\.\w+$)")  # of a name that is
 
 
 def problem_version(problem: Source) -> str:
-    """A hash of the reference's text and of its data. Editing a paired file's solution does not change it."""
-    of_text = paired.problem_hash(problem.text)
-    return digest(of_text + problem.data) if problem.data else of_text
+    """A hash of the reference's text, its data and a suite's workloads. A paired file's solution is no part of it."""
+    of_text, rest = paired.problem_hash(problem.text), problem.data + problem.spec
+    return digest(of_text + rest) if rest else of_text
 
 
 def with_data_version(problem: Source) -> Source:

@@ -38,14 +38,14 @@ def _rows(file: Path) -> Iterator[tuple[str, Any]]:
         elif (text := decoded(file.read_bytes())).lstrip().startswith("["):
             rows = json.loads(text)
         else:
-            yield from _json_lines(text, file)
+            yield from json_lines(text, file)
             return
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"Cannot read the data set {file}: {error}. Save it again as Parquet or JSON Lines.") from None
     yield from ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json_lines(text: str, file: Path) -> Iterator[tuple[str, Any]]:
+def json_lines(text: str, file: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             if line := line.lstrip("\ufeff").strip():

@@ -1,26 +1,27 @@
-"""Pairs solutions with their problems, in the project's own layout and in KernelBench's and PopcornBench's."""
+"""Pairs solutions with their problems, in the project's own layout and in each benchmark's."""
 
 import difflib
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.job import Job, Source
+from harness.job import SHAPED, Job, Source
 from harness.sources.naming import Place, Sample, place_of, sample_of
 from harness.sources.paired import is_paired
-from harness.sources.problems import Catalog, Problem, benchmark_in, listing
+from harness.sources.problems import DEFINES_INPUTS, Catalog, Problem, benchmark_in, listing
 from harness.sources.reading import Reader
+from harness.sources.suites.problems import files_under, is_problem_folder, problems_under, trace_root
+from harness.sources.suites.solutions import SuiteSolution, solutions_among
 from harness.system.paths import SHIPPED
 
 PAIRED = "paired"
 _SHIPPED_PROBLEMS = SHIPPED / "problems"
 _DEPTH = 4  # runs/<run>/<variant>/<model>/
-_DEFINES_INPUTS = re.compile(r"^(def\s+get_inputs\b|get_inputs\s*=)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,13 @@ def find_jobs(
     return finder.jobs([pair for pair in pairs if _selected(pair.problem.place, levels, ids)])
 
 
+def default_solutions(problems: Path) -> Path:
+    """The folder `solutions` beside the problems, unless they are a suite that has solutions of its own."""
+    root = _absolute(problems)
+    is_a_suite = os.access(root, os.R_OK) and not benchmark_in(root) and problems_under(root)
+    return (_own_solutions(Catalog(root)) if is_a_suite else None) or root.resolve().parent / "solutions"
+
+
 class _Finder:
     def __init__(self, problems: Path, solutions: Path) -> None:
         self._solutions = solutions
@@ -77,7 +85,7 @@ class _Finder:
         # Folders of solutions for problems outside --problems are left out, and not reported as missing.
         found = [
             pair
-            for pair in self._walk(self._solutions, self._solutions)
+            for pair in self._under(self._solutions, self._solutions)
             if sample_of(pair.name) or isinstance(pair.problem, _Missing) or self._catalog.at(pair.problem.path)
         ]
         is_a_run = found and all(sample_of(pair.name) for pair in found)
@@ -85,7 +93,7 @@ class _Finder:
         if not paired and not found:
             raise UsageError(
                 f"Found no solution for the problems in {self._catalog.root}. Add {self._solutions}/<problem>/<name>.py"
-                ", or point --solutions at a folder of them or at a KernelBench run."
+                ", or point --solutions at a folder of them, of a suite's JSON solutions, or at a benchmark's run."
             )
         rank = {problem.name: position for position, problem in enumerate(self._catalog.problems)}
         return sorted(paired + found, key=lambda pair: rank.get(pair.problem.name, len(rank)))
@@ -125,7 +133,7 @@ class _Finder:
     def _paired(self, problem: Problem) -> list[_Pair]:
         """An unreadable file may be paired, so it gets a row that says what is wrong with it."""
         source = self._source(problem)
-        has_one = problem.code is None and (source.fault or is_paired(source.text))
+        has_one = problem.code is None and not problem.of_a_suite and (source.fault or is_paired(source.text))
         return [_Pair(problem, PAIRED, problem.path)] if has_one else []
 
     def _folder(self, folder: Path) -> list[_Pair]:
@@ -133,21 +141,27 @@ class _Finder:
         if any(problem.path.is_relative_to(folder) for problem in self._catalog.problems) and not inside:
             return self._solutions_of([p for p in self._catalog.problems if p.path.is_relative_to(folder)])
         if inside:
-            return list(self._walk(folder, self._solutions))
+            return self._under(folder, self._solutions)
         if self._problems_named_by(folder):
-            return list(self._walk(folder, folder))
+            return self._under(folder, folder)
         if (folder / "problems").is_dir():
             return _Finder(folder / "problems", folder / "solutions").all()
+        if not self._catalog.has_suites and problems_under(folder):
+            return _Finder(folder, default_solutions(folder)).all()
         files = [file for file in listing(folder)[0] if not sample_of(file.stem)]
-        own = [file for file in files if _DEFINES_INPUTS.search(self._reader.read(file).text)]
-        others = [pair for pair in self._walk(folder, folder) if pair.path not in own]
+        own = [file for file in files if DEFINES_INPUTS.search(self._reader.read(file).text)]
+        others = [pair for pair in self._under(folder, folder) if pair.path not in own]
         return [pair for file in own for pair in self._own_problem(file)] + others
 
     def _file(self, file: Path) -> list[_Pair]:
         if problem := self._catalog.at(file):
             return self._solutions_of([problem])
+        if found_here := self._of_suites([file]):
+            return [self._of_a_suite(found_here[0], self._solutions)]
+        if problems_under(file):
+            return _Finder(file, default_solutions(file)).all()
         if file.suffix != ".py":
-            raise UsageError(f"{file} is not a Python file. Give a .py file; a data set goes after --problems.")
+            raise UsageError(f"{file} is not a Python file or a JSON solution. A data set goes after --problems.")
         inside = file.is_relative_to(self._solutions)
         if sample := sample_of(file.stem):
             return [self._sample(file, sample, self._solutions if inside else file.parent)]
@@ -159,11 +173,11 @@ class _Finder:
         source = self._reader.read(file)
         if source.fault:
             raise UsageError(source.fault)
-        return self._own_problem(file) if _DEFINES_INPUTS.search(source.text) else [_Pair(found, file.stem, file)]
+        return self._own_problem(file) if DEFINES_INPUTS.search(source.text) else [_Pair(found, file.stem, file)]
 
     def _solutions_of(self, problems: list[Problem]) -> list[_Pair]:
         wanted = set(problems)
-        found = [pair for pair in self._walk(self._solutions, self._solutions) if pair.problem in wanted]
+        found = [pair for pair in self._under(self._solutions, self._solutions) if pair.problem in wanted]
         return [pair for problem in problems for pair in self._paired(problem)] + found
 
     def _own_problem(self, file: Path) -> list[_Pair]:
@@ -180,6 +194,47 @@ class _Finder:
             if (sample := sample_of(path.stem)) and (sample.level, sample.problem_id) == _number(problem.place):
                 pairs.append(_Pair(problem, path.stem, path))
         return pairs
+
+    def _under(self, folder: Path, root: Path) -> list[_Pair]:
+        """The Python files that belong to a suite's problem or solution are not solutions themselves."""
+        has_suites = self._catalog.has_suites
+        files = files_under(folder) if has_suites or root != self._solutions else ()
+        of_suites = [found for found in self._of_suites(files) if has_suites or found.problem]
+        taken = {path for found in of_suites for path in (found.path, *found.parts)}
+        others = [
+            pair
+            for pair in self._walk(folder, root)
+            if not (pair.path in taken or (has_suites and is_problem_folder(pair.path.parent)))
+            if not (of_suites and root == self._catalog.root and isinstance(pair.problem, _Missing))  # its scripts
+        ]
+        return [*(self._of_a_suite(found, root) for found in of_suites), *others]
+
+    def _of_suites(self, files: Iterable[Path]) -> list[SuiteSolution]:
+        return list(solutions_among(files, [p.stem for p in self._catalog.problems if p.form == SHAPED]))
+
+    def _of_a_suite(self, solution: SuiteSolution, root: Path) -> _Pair:
+        """Its problem is sought in --problems, and then in the suite in which it lies."""
+        folder = solution.path.parent
+        is_alone = folder.parent == root or not folder.is_relative_to(root) or is_problem_folder(folder)
+        name = solution.name or ("solution" if is_alone else folder.parent.name)
+        homes = (folder / "definition.json", *(above / "definitions" for above in solution.path.parents))
+        catalogs = chain([self._catalog], map(self._catalog_at, filter(os.path.exists, homes)))
+        if solution.problem:
+            found = next(
+                filter(None, (c.nearest(solution.problem, solution.form, solution.path) for c in catalogs)), []
+            )
+        else:  # its row will say what is wrong with it
+            found = list(filter(None, [self._catalog.at(folder / "definition.json")])) or self._catalog.named_by(folder)
+        if len(found) == 1:
+            return _Pair(found[0], name, solution.path)
+        if found:
+            fault = f"{solution.path} may be for {_names(found)}. Point --problems at a folder that has one of them."
+        else:
+            fault = self._reader.read(solution.path).fault or (
+                f"`definition` of {solution.path} is {solution.problem!r}, which {self._catalog.root} does not have. "
+                "Give the right --problems."
+            )
+        return _Pair(_Missing(solution.problem or folder.name, fault), name, solution.path)
 
     def _walk(self, folder: Path, root: Path, depth: int = 0) -> Iterator[_Pair]:
         files, subfolders = listing(folder)
@@ -213,7 +268,7 @@ class _Finder:
         if found:
             home = self._solutions / found[0].name
             return _Missing(folder.name, f"{folder} may be for {_names(found)}. Say which by its path, as in {home}.")
-        stems = [problem.path.stem for problem in self._catalog.problems]
+        stems = [problem.stem for problem in self._catalog.problems]
         close = difflib.get_close_matches(folder.name, stems, n=1)
         fix = f"Rename the folder to {close[0]}" if close else f"Put each solution in {self._solutions}/<problem>/"
         return _Missing(
@@ -243,6 +298,16 @@ class _Finder:
         """The problems of the KernelBench checkout that `folder` lies in, if any."""
         roots = (benchmark_in(parent / "KernelBench") for parent in folder.parents if (parent / "runs").is_dir())
         return next((self._catalog_at(root) for root in roots if root), None)
+
+
+def _own_solutions(catalog: Catalog) -> Path | None:
+    if not catalog.has_suites or not all(problem.of_a_suite for problem in catalog.problems):
+        return None
+    root = trace_root(catalog.root) or (catalog.root.parent if os.path.isfile(catalog.root) else catalog.root)
+    if os.path.isdir(root / "solutions") or trace_root(catalog.root):
+        return root / "solutions"
+    shaped = [problem.stem for problem in catalog.problems if problem.form == SHAPED]
+    return root if any(solutions_among(files_under(root), shaped)) else None
 
 
 def _absolute(path: Path) -> Path:
@@ -278,6 +343,6 @@ def _require_problems(catalog: Catalog) -> None:
     if not catalog.problems:
         state = "holds no problems" if os.path.exists(catalog.root) else "does not exist"
         raise UsageError(
-            f"{catalog.root} {state}. Point --problems at a folder of <problem>.py files, a KernelBench checkout, "
-            "or its data set as .parquet or .jsonl."
+            f"{catalog.root} {state}. Point --problems at a folder of <problem>.py files, a benchmark's checkout, "
+            "or KernelBench's data set as .parquet or .jsonl."
         )

@@ -33,7 +33,8 @@ def level_of(folder_name: str) -> int | None:
 
 
 def place_of(problem: PurePath) -> Place:
-    number = int(match[1]) if (match := _NUMBERED.match(problem.name)) else None
+    numbered = problem.parent if problem.name in ("definition.json", "reference.py") else problem
+    number = int(match[1]) if (match := _NUMBERED.match(numbered.name)) else None
     if (level := level_of(problem.parent.name)) is not None:
         return Place(level, "", number)
     if (level := level_of(problem.parent.parent.name)) is not None:

@@ -31,7 +31,7 @@ def is_paired(text: str) -> bool:
     if "ModelNew" not in text:
         return False
     try:
-        return any("ModelNew" in statement.binds for statement in _statements(_parse(text)))
+        return any("ModelNew" in statement.binds for statement in _statements(parse(text)))
     except UNPARSABLE:
         return bool(_BINDS_MODEL_NEW.search(text))
 
@@ -39,7 +39,7 @@ def is_paired(text: str) -> bool:
 def reference_half(text: str) -> ast.Module:
     """The problem without its solution, with line numbers kept. Raises one of UNPARSABLE."""
     if not is_paired(text):
-        return _parse(text)
+        return parse(text)
     return _statements_needed_for(_statements(_parse_around_errors(text)), (*PROBLEM_NAMES, *_OPTIONAL_NAMES))
 
 
@@ -59,7 +59,7 @@ def borrowed(solution: str, problem: str) -> tuple[ast.Module, frozenset[str]]:
 
     KernelBench runs both files in one namespace, so solutions written for it rely on the problem's imports and sizes.
     """
-    own, theirs = _statements(_parse(solution)), _statements(reference_half(problem))
+    own, theirs = _statements(parse(solution)), _statements(reference_half(problem))
     missing = _union(s.reads for s in own) - _union(s.binds for s in own) - vars(builtins).keys()
     names = missing & _union(s.binds for s in theirs)
     return _statements_needed_for(theirs if names else [], names), names
@@ -94,13 +94,13 @@ class _WithoutShapes(ast.NodeTransformer):
 
 def parses(text: str) -> bool:
     try:
-        _parse(text)
+        parse(text)
     except UNPARSABLE:
         return False
     return True
 
 
-def _parse(text: str) -> ast.Module:
+def parse(text: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return ast.parse(text)
@@ -112,7 +112,7 @@ def _parse_around_errors(text: str) -> ast.Module:
     first_error = None
     for _ in range(200):
         try:
-            tree = _parse("\n".join(lines))
+            tree = parse("\n".join(lines))
         except SyntaxError as error:
             first_error = first_error or error
             at = min(error.lineno or len(lines), len(lines)) - 1

@@ -9,9 +9,11 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from harness import limits
-from harness.job import Source
+from harness.job import JSON, Source, digest
 from harness.sources.companions import Companions
 from harness.sources.replies import program_in
+from harness.sources.suites.fields import Fields
+from harness.sources.suites.solution import solution_of
 
 _ENCODING_LINE = re.compile(r"\A((?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*)([-\w.]+)", re.ASCII)
 _TOO_LARGE = f"it is larger than {limits.SOURCE_BYTES >> 20} MiB. Keep data out of the source"
@@ -27,7 +29,9 @@ class Reader:
         folder, file = os.path.split(whole := os.path.abspath(path))
         name = Path(file).stem if name is None else name
         try:
-            text = _cleaned(decoded(_bytes_of(whole)))
+            if file.endswith(".json"):
+                return _json_solution(Source(name, text_of(whole), whole, form=JSON))
+            text = _cleaned(text_of(whole))
         except OSError as error:
             return Source(name, "", whole, f"Cannot read {file}: {error.strerror}.")
         except ValueError as error:
@@ -52,6 +56,11 @@ def source_from_text(name: str, text: str) -> Source:
         return replace(source, fault=f"Cannot read {source.filename}: {error}.")
 
 
+def text_of(path: str | Path) -> str:
+    """Raises OSError, or ValueError with the cause and the fix."""
+    return decoded(_bytes_of(path))
+
+
 def decoded(data: bytes) -> str:
     """As Python reads a source file, and UTF-16 too. Raises ValueError with the cause and the fix.
 
@@ -74,7 +83,22 @@ def _why_undecodable(error: Exception) -> str:
     return f"byte 0x{error.object[error.start]:02x} on {where} is not valid {error.encoding.upper()}"
 
 
-def _bytes_of(path: str) -> bytes:
+def _json_solution(source: Source) -> Source:
+    """With its sources as its `files`. One that has no `content` is read from beside it."""
+    files = {}
+    try:
+        for position, (path, content) in enumerate(solution_of(Fields.parsed(source.text)).sources.items()):
+            beside = Path(source.path).parent / path
+            if content is None and not beside.is_file() and beside.name != "__init__.py":
+                raise ValueError(f"`sources[{position}].content` is missing, and no {path} lies beside it")
+            content = content or (text_of(beside) if beside.is_file() else "")
+            files[path] = content.encode(errors="replace").decode("latin-1")
+    except ValueError as error:
+        return replace(source, fault=f"Cannot read {Path(source.path).name}: {error}.")
+    return replace(source, files=files, companions=digest(repr(files)))
+
+
+def _bytes_of(path: str | Path) -> bytes:
     if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
         raise ValueError("it is not a regular file")
     with open(path, "rb") as file:

@@ -113,7 +113,7 @@ def _states(folders: Iterable[str]) -> dict[str, _State]:
                 for entry in entries:
                     if entry.name.startswith((".", "__pycache__")):
                         continue
-                    if entry.name.endswith((".py", *COMPILED)):
+                    if entry.name.endswith((".py", ".py.txt", ".json", ".jsonl", ".yaml", *COMPILED)):
                         states[entry.path] = file_state(entry.path)
                     elif entry.is_dir():
                         states[entry.path] = None

@@ -16,6 +16,8 @@ PACKAGES = {  # by the module that a solution imports
     "cupy": "cupy",
     "numba": "numba",
     "helion": "helion",
+    "tvm_ffi": "apache-tvm-ffi",
+    "cudnn": "nvidia-cudnn-frontend",
 }
 
 
@@ -46,6 +48,7 @@ HEADER_LIBRARIES = {  # a header belongs to the first whose prefix it has
         ("cudnn_frontend",), "cudnn_frontend.h", "cuDNN's front end",
         "the include folder of github.com/NVIDIA/cudnn-frontend",
     ),
+    "cudnn.h": HeaderLibrary(("cudnn",), "cudnn.h", "cuDNN", "the include folder of NVIDIA's cuDNN"),
     "cublasdx.hpp": HeaderLibrary(("cublasdx",), "cublasdx.hpp", "cuBLASDx", "the include folder of NVIDIA's MathDx"),
     "cufftdx.hpp": HeaderLibrary(("cufftdx",), "cufftdx.hpp", "cuFFTDx", "the include folder of NVIDIA's MathDx"),
 }  # fmt: skip

@@ -145,7 +145,7 @@ def test_changed_verdicts_from_each_form_of_the_file(capsys, data):
     against = scores(capsys, a_run(), "--against", "old.json")[0]["against"]
     changes = [(change["problem"], change["kind"]) for change in against.pop("changes")]
     assert changes == [("1_Op1", "now_accepted"), ("2_Op1", "now_fragile"), ("3_Op1", "now_rejected")]
-    assert against == {"unchanged": 1, "unscored": 1, "not_run": 1, "not_recorded": 1}
+    assert against == {"unchanged": 1, "unscored": 1, "not_run": 1, "not_recorded": 1, "suite": "KernelBench"}
 
 
 def test_the_terminal_shows_both_verdicts_and_keeps_text_as_text(capsys):

@@ -8,8 +8,7 @@ import torch
 
 from harness.engine import memory_plan
 from harness.engine.device import redzones
-from harness.engine.judge.checks import declared, gradients, randomness
-from harness.engine.judge.checks.kernelbench_rule import kernelbench_verdict
+from harness.engine.judge.checks import declared, gradients, randomness, suite_rule
 from harness.engine.judge.checks.notes import Notes, some
 from harness.engine.judge.checks.own_kernels import OwnKernels
 from harness.engine.judge.checks.solution_checker import SolutionChecker
@@ -25,7 +24,7 @@ from harness.engine.protocol.faults import Cause
 from harness.engine.reference.trials import Trials
 from harness.errors import HarnessError
 from harness.record import LOAD, Failure, KernelBenchVerdict, Record, Verdict
-from harness.trial import BACKWARD
+from harness.trial import BACKWARD, Trial
 
 
 class Evaluation:
@@ -41,6 +40,9 @@ class Evaluation:
         self._failures: list[Failure] = []
         self._has_run = False  # the solution has come as far as its checks
         self.had_caches = False  # it found files of its own from an earlier run
+        problem, name = self._workload.inputs.problem, self._workload.inputs.workload
+        self._rule, self._trace = problem.rule(name, self._settings), problem.trace(name)
+        self._applies_rule = self._settings.kernelbench_rule and self._rule.is_applied
         self._record = Record(problem="", solution="", verdict=Verdict.CORRECT)
 
     def run(self) -> Record:
@@ -60,7 +62,8 @@ class Evaluation:
         if not any(failure.trial == LOAD for failure in self._failures):  # or it depends on the solutions before it
             self._add_sizes()
         notes = (*self._attempt.plan.notes, *self._notes, *sorted(self._workload.inputs.notes))
-        return replace(self._record, failures=tuple(self._failures), notes=notes)
+        traces = (self._trace,) if self._trace else ()
+        return replace(self._record, failures=tuple(self._failures), notes=notes, traces=traces)
 
     def _judge(self) -> None:
         worker, log = self._attempt.solution_worker(is_first=True), ""
@@ -88,9 +91,8 @@ class Evaluation:
         stress = Stress(checker, reference, worker, settings)
         if self._order.replay:
             return stress.replay(self._order.replay)
-        if settings.kernelbench_rule:
-            self._set(kernelbench=kernelbench_verdict(self._workload.inputs, reference, worker))
-        declared.check(checker, reference, worker)
+        self._apply_the_suites_rule(reference, worker)
+        self._check_declared(checker, reference, worker)
         if reference.needs.is_large:
             with during(Failure("handing back memory", "")):
                 worker.ask(calling.ReleaseMemory(with_last_call=True))
@@ -120,6 +122,29 @@ class Evaluation:
         if measurement:
             worker.end()
             self._record = measurement.finish(self._record)
+
+    def _apply_the_suites_rule(self, reference: Reference, worker: WorkerClient) -> None:
+        if self._settings.kernelbench_rule and self._rule.caveat:
+            self._notes.add(self._rule.caveat)
+        if self._applies_rule:
+            text = self._attempt.request.job.solution.text
+            self._set(kernelbench=suite_rule.verdict_by(self._rule, self._workload.inputs, reference, worker, text))
+
+    def _check_declared(self, checker: SolutionChecker, reference: Reference, worker: WorkerClient) -> None:
+        """A trace gets the errors of the last call, which is the one that failed if any did."""
+
+        def measure(trial: Trial) -> None:
+            if self._trace:
+                errors = suite_rule.errors_of_last_call(self._rule, trial, reference, worker)
+                self._trace = replace(self._trace, errors=errors)
+
+        try:
+            declared.check(checker, reference, worker)
+        except Rejected as rejection:
+            if rejection.verdict == Verdict.INCORRECT:
+                measure(rejection.failure.calls[-1])
+            raise
+        measure(reference.trials.declared[-1])
 
     def _start(self, worker: WorkerClient) -> Reference:
         """Loads the solution, and only then waits for the card and prepares the reference."""
@@ -176,8 +201,8 @@ class Evaluation:
         self._failures = [failure]
         self._set(verdict=verdict)
         fails_any_rule = verdict.scored and verdict != Verdict.INVALID
-        if self._settings.kernelbench_rule and self._record.kernelbench is None and fails_any_rule:
-            self._set(kernelbench=KernelBenchVerdict(False, failure.message))
+        if self._applies_rule and self._record.kernelbench is None and fails_any_rule:
+            self._set(kernelbench=KernelBenchVerdict(False, failure.message, self._rule.suite))
 
     def _take_the_card(self) -> memory_plan.Reservation:
         is_first = self._workload.needs is None and self._access.is_gpu

@@ -34,11 +34,12 @@ def evaluate(context: ProblemContext, request: Evaluate, scheduler: SchedulerLin
         return _ended(Verdict.PROBLEM_ERROR, str(error))
     except OutOfMemory:
         return _ended(Verdict.HARNESS_ERROR, _NO_ROOM)
-    if unknown := [name for name in request.settings.workloads if name not in names]:
+    asked = {choice: problem.workload_called(choice) for choice in request.settings.workloads}
+    if unknown := [choice for choice, name in asked.items() if name is None]:
         has = f"Choose among: {', '.join(names)}" if any(names) else "It names no WORKLOADS, so leave --workload out"
         why = f"the problem has no workload {unknown[0]!r}. {has}."
         return replace(_ended(Verdict.PROBLEM_ERROR, why), failures=(Failure(UNKNOWN_WORKLOAD, why),))
-    chosen = [name for name in names if name in (request.settings.workloads or names)]
+    chosen = [name for name in names if name in (asked.values() or names)]
     chosen = [request.order.replay[-1].workload] if request.order.replay else chosen
     with closing(Handover()) as handover:
         for name in chosen:

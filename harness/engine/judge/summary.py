@@ -22,7 +22,8 @@ def summary(by_workload: Mapping[str, Record], calls: Mapping[str, float], seed:
     timed = records if verdict.accepted else []
     timings = [timing for record in timed for timing in record.timings]
     weights = [calls.get(name, 1.0) for name in by_workload]
-    rules = [record.kernelbench for record in records if record.kernelbench]
+    rules = [(name, record.kernelbench) for name, record in by_workload.items() if record.kernelbench]
+    refusals = (replace(rule, reason=_in(name, rule.reason)) for name, rule in rules if not rule.correct)
     return replace(
         last,
         verdict=verdict,
@@ -40,7 +41,8 @@ def summary(by_workload: Mapping[str, Record], calls: Mapping[str, float], seed:
         audit=tuple(_in(name, finding) for name, record in by_workload.items() for finding in record.audit),
         own_kernel="unused" if any(record.own_kernel == "unused" for record in records) else last.own_kernel,
         torch_operators=tuple(sorted(_distinct(record.torch_operators for record in records))),
-        kernelbench=next((rule for rule in rules if not rule.correct), last.kernelbench),
+        kernelbench=next(refusals, last.kernelbench),
+        traces=tuple(trace for record in records for trace in record.traces),
         builds=tuple({build.key or build: build for record in reversed(records) for build in record.builds}.values()),
         dependencies=None if last.dependencies is None else _distinct(record.dependencies or () for record in records),
         jittered_sizes=by_workload[failures[0].workload if failures else next(iter(by_workload))].jittered_sizes,

@@ -11,6 +11,7 @@ from torch import nn
 from harness.engine.model import modes
 from harness.engine.model.arguments import Form, bound
 from harness.engine.model.canonical import Canonical, Canonicaliser
+from harness.engine.model.entry_point import DestinationPassing
 from harness.engine.model.nesting import walk
 from harness.engine.model.outputs import BUFFER, GRADIENT, INCOMING, INPUT, OUTPUT, Leaf, as_codes, as_leaf, flatten
 from harness.engine.model.seeds import seed_everything
@@ -73,6 +74,8 @@ class ModelCaller:
             tensors = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in tensors]
         arguments = form.bind(tensors)
         forward, given = bound(self.forward, arguments), dict(walk(arguments, INPUT))
+        if isinstance(self.model, DestinationPassing):
+            forward = partial(forward, *self.model.destinations())
         forward = partial(self._under_autocast, forward) if self._autocast else forward
         if mode != BACKWARD:
             return Prepared(forward, arguments, given, None)

@@ -11,7 +11,7 @@ from typing import Any
 from harness import popcorn_pri, sizes
 from harness.engine.dialect import stand_ins
 from harness.engine.model.seeds import seed_everything
-from harness.job import Source
+from harness.job import DEFINITION, Source
 
 
 def execute(
@@ -21,9 +21,9 @@ def execute(
 
     `file` is where a Workspace has placed it.
     """
-    lines = source.text.splitlines(keepends=True)
-    linecache.cache[source.filename] = (len(source.text), None, lines, source.filename)
-    code = compile(program, source.filename, "exec", dont_inherit=True)
+    lines, filename = source.text.splitlines(keepends=True), _code_filename(source)
+    linecache.cache[filename] = (len(source.text), None, lines, filename)
+    code = compile(program, filename, "exec", dont_inherit=True)
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(given or {}, __file__=file, popcorn_pri=popcorn_pri)
     stand_ins.install()
@@ -35,10 +35,16 @@ def execute(
 
 def explain(error: BaseException, source: Source) -> str:
     """The error in one line, at the last line of the user's file that it passed through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source.filename]
+    filename = _code_filename(source)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
     line, text = (frames[-1].lineno if frames else None), str(error)
     if isinstance(error, SyntaxError) and not frames:
         line, text = error.lineno, error.msg
-    place = f"{Path(source.filename).name}:{line}: " if line else ""
+    place = f"{Path(filename).name}:{line}: " if line else ""
     first_line = next((line.strip() for line in text.splitlines() if line.strip()), "")
     return f"{place}{type(error).__name__}{': ' if first_line else ''}{first_line}"
+
+
+def _code_filename(source: Source) -> str:
+    """A definition's lines are those of its `reference`, not of its JSON."""
+    return source.filename + "/reference" * (source.form == DEFINITION)

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -22,6 +24,17 @@ def seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     for generator in torch.cuda.default_generators:
         generator.manual_seed(seed)
+
+
+@contextmanager
+def reseeding_ignored() -> Iterator[None]:
+    """For a suite's generator that sets a seed of its own, and so would give every call the same inputs."""
+    stock = torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all
+    torch.manual_seed = torch.cuda.manual_seed = torch.cuda.manual_seed_all = lambda seed: torch.default_generator  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all = stock
 
 
 def next_host_numbers() -> tuple[float, float]:

@@ -4,10 +4,11 @@ import ast
 import os
 import re
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from harness.build import cache
 from harness.engine.protocol.faults import Fault
 from harness.engine.sandbox import Sandbox, refusals
 from harness.job import CALLABLE, Job, Source
@@ -20,7 +21,7 @@ class Workspace:
     """Under `auto` the folders mirror the real ones. Under `strict` they hold only the files that came along."""
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
+        self._sandbox, self._held = sandbox, ExitStack()  # held for as long as the process lives
         self.mirror = Mirror(Path(sandbox.scratch, "root")) if sandbox.level == "auto" else None
         self._prefixes: dict[str, str] = {}  # the real folder behind each private one
         if self.mirror:
@@ -65,6 +66,17 @@ class Workspace:
         _importable(folder if source.path else None)
         _importable(real.parent if source.path and self.mirror else None)
         return str(folder / real.name)
+
+    def unpack(self, source: Source) -> Path:
+        """A folder that holds only its `files`. It is the same for each worker, so that builds from it are reused."""
+
+        def write(folder: Path) -> None:
+            for name, content in source.files.items():
+                _write(folder / name, content.encode("latin-1"))
+
+        folder = cache.obtain(cache.key_of("sources", source.files), write, self._held)
+        self._prefixes = {str(folder): source.filename} | self._prefixes
+        return folder
 
     def program(self, source: Source) -> str | ast.Module:
         """Where a solution cannot be given a /tmp of its own, its one-line strings name its TMPDIR in place of that."""

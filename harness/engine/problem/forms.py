@@ -3,9 +3,11 @@
 from harness.engine.model.construct import set_backend_flags
 from harness.engine.model.workspace import Workspace, use_import_path
 from harness.engine.problem.callables import Callables
+from harness.engine.problem.definition import DefinitionProblem
 from harness.engine.problem.interface import Problem
 from harness.engine.problem.model_file import ModelFile
-from harness.job import CALLABLE, Source
+from harness.engine.problem.shaped import ShapedProblem
+from harness.job import CALLABLE, DEFINITION, SHAPED, Source
 from harness.settings import Settings
 
 
@@ -15,4 +17,7 @@ def load_problem(source: Source, settings: Settings, workspace: Workspace) -> Pr
     if source.form == CALLABLE:
         use_import_path(source)
         return Callables(source, settings.device)
-    return ModelFile(source, workspace.place(source, "problem"))
+    file = workspace.place(source, "problem")
+    if source.form == DEFINITION:
+        return DefinitionProblem(source, file, settings)
+    return ShapedProblem(source, file) if source.form == SHAPED else ModelFile(source, file)

@@ -6,7 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from harness.engine.compare.suite_rules import KernelBenchRule, Rule
 from harness.engine.model.canonical import Canonical
+from harness.record import Trace
+from harness.settings import Settings
 
 Values = Sequence[Any] | Mapping[str, Any]  # arguments by position, or by keyword
 
@@ -24,6 +27,7 @@ class Problem(ABC):
     autocast: str = ""  # the dtype of the `torch.autocast` under which both sides are called, if any
     takes_any_strides = False  # so its solutions are tried on other layouts than it draws
     shares_a_worker = False  # where nothing is timed, one process of a solution goes through all the workloads
+    loads_state_dict = False  # its suite calls a solution's `load_state_dict`, which may repack the weights
 
     @abstractmethod
     def init_arguments(self, workload: str) -> Values:
@@ -40,3 +44,16 @@ class Problem(ABC):
     def draw_anew(self, workload: str) -> Values:
         """The same, and also makes again whatever was made for the inputs alone when the problem was loaded."""
         return self.draw(workload)
+
+    def workload_called(self, choice: str) -> str | None:
+        """The one that `--workload` means, by its name or its position from 1."""
+        by_position = {str(position): name for position, name in enumerate(self.workloads, 1) if name}
+        return choice if choice in self.workloads else by_position.get(choice)
+
+    def rule(self, workload: str, settings: Settings) -> Rule:
+        """How its own suite checks a solution."""
+        return KernelBenchRule(1e-2 if settings.precision in ("fp16", "bf16") else 1e-4)
+
+    def trace(self, workload: str) -> Trace | None:
+        """Where its suite has trace files."""
+        return None

@@ -69,6 +69,13 @@ class Assign(Request[Done]):
 
 
 @dataclass(frozen=True)
+class LoadStateDict(Request[Done]):
+    """Call the model's `load_state_dict`, strictly. The form is that of the dict, or of None for the model's own."""
+
+    form: Form
+
+
+@dataclass(frozen=True)
 class Called:
     findings: Findings
     knows_its_mode: bool  # the model has looked at `training`, in this call or an earlier one

@@ -43,7 +43,7 @@ from harness.engine.protocol.starting import (
     Proceed,
 )
 from harness.engine.sandbox import Sandbox
-from harness.engine.worker import diagnosis, solution, tamper
+from harness.engine.worker import diagnosis, solution, suite_solution, tamper
 from harness.engine.worker.block import Block
 from harness.engine.worker.builds import KeptBuilds
 from harness.engine.worker.compiled import Compilers
@@ -91,7 +91,7 @@ class Session:
 
     @answer.register
     def _load(self, request: Load) -> None:
-        request = replace(request, job=self._workspace.adopted(request.job))
+        request = replace(request, job=suite_solution.unpacked(request.job, self._workspace))
         self._job, self._settings = request.job, request.settings
         if request.build_only:
             self._settings = replace(self._settings, device="cpu")
@@ -104,10 +104,9 @@ class Session:
             self._build: Callable[..., Any] = load_problem(request.job.problem, self._settings, self._workspace).build
             self._module = sys.modules.get("problem") or ModuleType("problem")
         else:
-            self._module = solution.load(
+            self._module, self._build = solution.load(
                 request, self._workspace, self._builder, self._build_started, self._build_ended
             )
-            self._build = self._module.ModelNew
         self._inspect()
 
     @answer.register
@@ -165,6 +164,11 @@ class Session:
     def _assign(self, request: calling.Assign) -> None:
         for name, values in self._take(request.form).items():
             self._state.write(name, values)
+
+    @answer.register
+    def _load_state_dict(self, request: calling.LoadStateDict) -> None:
+        values = self._take(request.form)
+        self._model.load_state_dict(self._model.state_dict() if values is None else values, strict=True)
 
     @answer.register
     def _call(self, request: calling.MakeCall) -> calling.Called:

@@ -37,8 +37,8 @@ class SingleCalls:
         """`fill` queues the copy of the inputs."""
         memories, device = self.memories_for(call.form.layout), self._device
         self._caller.enter(call.mode, call.seed)
-        prepared = self._caller.prepare(call.form, call.mode, self._tensors, call.incoming)
         with nullcontext(Findings()) if call.guarded_bytes is None else device.guard(call.guarded_bytes) as findings:
+            prepared = self._caller.prepare(call.form, call.mode, self._tensors, call.incoming)  # it may make outputs
             device.before_call(lambda: fill(memories))
             result = prepared.run()
             device.after_calls()

@@ -15,8 +15,9 @@ from harness.engine.model.loading import execute, explain
 from harness.engine.model.workspace import Workspace, use_import_path
 from harness.engine.problem import callables
 from harness.engine.protocol.starting import Load
+from harness.engine.worker import suite_solution
 from harness.engine.worker.diagnosis import NotLoadable
-from harness.job import CALLABLE, Source
+from harness.job import CALLABLE, DEFINITION, JSON, PYTHON, SHAPED, Source
 from harness.record import Build
 from harness.sources import paired
 from harness.system.cards import Card
@@ -28,12 +29,12 @@ def load(
     builder: intercept.Builder,
     on_start: Callable[[], None],
     on_end: Callable[[Build | None], None],
-) -> ModuleType:
-    """The solution's module. `on_start` and `on_end` bracket each of its builds, now or later."""
+) -> tuple[ModuleType, Callable[..., Any]]:
+    """The solution's module, and its `ModelNew`. `on_start` and `on_end` bracket each of its builds, now or later."""
     job, settings = request.job, request.settings
     source = job.solution
     try:
-        if source.form != CALLABLE:
+        if source.form == PYTHON or (source.form == JSON and source.path.endswith(".py")):
             compile(source.text, source.filename, "exec", dont_inherit=True)
     except paired.UNPARSABLE as error:
         raise NotLoadable(explain(error, source)) from error
@@ -54,13 +55,14 @@ def load(
     if source.form == CALLABLE:
         use_import_path(source)
         _borrowed("", job.problem, workspace)
-        vars(module := ModuleType("solution"))["ModelNew"] = callables.factory(source, settings.device)
-        return module
+        return ModuleType("solution"), callables.factory(source, settings.device)
+    if job.problem.form in (DEFINITION, SHAPED):
+        return suite_solution.load(job, workspace, settings, request.card.arch)
     given = _borrowed(source.text, job.problem, workspace)
     module = execute(source, workspace.program(source), "solution", workspace.place(source, "solution"), given)
     if not callable(getattr(module, "ModelNew", None)):
         raise NotLoadable("the file defines no ModelNew: name the solution's class that")
-    return module
+    return module, module.ModelNew
 
 
 def _borrowed(text: str, source: Source, workspace: Workspace) -> dict[str, Any]:

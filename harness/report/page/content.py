@@ -122,7 +122,7 @@ def _facts(record: Record) -> dict[str, str]:
         "Own kernel": record.own_kernel,
         "PyTorch operators": ", ".join(record.torch_operators),
         "Gradients": record.gradients,
-        "KernelBench's rule": f"{'correct' if theirs.correct else 'incorrect'} {theirs.reason}" if theirs else "",
+        **({f"{theirs.suite}'s rule": f"{'in' * (not theirs.correct)}correct {theirs.reason}"} if theirs else {}),
         "Build": figures.build_method(record),
         "File": record.solution_path,
         "Seed": str(record.seed),

@@ -60,7 +60,7 @@ def show_breakdown(screen: Screen, score: Breakdown, *, alone: bool) -> None:
         _show_changes(screen, f"Against the recorded {EVAL_RESULTS}", score.against)
     if score.kernelbench_rule:
         listed = {change.solution for change in score.against.changes} if score.against else set()
-        _show_changes(screen, "Against KernelBench's rule", score.kernelbench_rule, listed)
+        _show_changes(screen, f"Against {score.kernelbench_rule.suite}'s rule", score.kernelbench_rule, listed)
 
 
 def _show_other_counts(screen: Screen, score: Breakdown) -> None:
@@ -94,10 +94,14 @@ def _show_changes(screen: Screen, title: str, comparison: Comparison, listed: se
 
 def _show_change(screen: Screen, change: Change) -> None:
     screen.say(wording.one_line(f"{change.problem}  {change.solution}"), indent=2)
-    for label, theirs in (("recorded", change.recorded), ("KernelBench's rule", change.kernelbench)):
+    rule = f"{change.kernelbench.suite}'s rule:" if change.kernelbench else ""
+    width = max(20, len(rule) + 1)
+    for label, theirs in (("recorded:", change.recorded), (rule, change.kernelbench)):
         if theirs:
-            screen.say(f"{label + ':':<20}{_describe(theirs)}", indent=4)
-    ours = Text.assemble(f"{'this harness:':<20}", coloured(change.verdict), f": {wording.one_line(change.reason)}")
+            screen.say(f"{label:<{width}}{_describe(theirs)}", indent=4)
+    ours = Text.assemble(
+        f"{'this harness:':<{width}}", coloured(change.verdict), f": {wording.one_line(change.reason)}"
+    )
     screen.say(ours, indent=4)
 
 

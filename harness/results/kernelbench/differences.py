@@ -1,9 +1,9 @@
-"""Where this harness's verdicts differ from KernelBench's."""
+"""Where this harness's verdicts differ from KernelBench's, or from those of a problem's own suite."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.record import KernelBenchVerdict, Verdict
+from harness.record import KERNELBENCH, KernelBenchVerdict, Verdict
 from harness.results.excerpt import Result
 from harness.results.kernelbench.recorded import Recorded
 from harness.results.kernelbench.runs import Run
@@ -17,7 +17,7 @@ class Change:
     verdict: Verdict
     reason: str
     recorded: KernelBenchVerdict | None  # in the user's eval_results.json
-    kernelbench: KernelBenchVerdict | None  # by KernelBench's rule, applied in the same evaluation as `verdict`
+    kernelbench: KernelBenchVerdict | None  # by the suite's rule, applied in the same evaluation as `verdict`
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Comparison:
     unscored: int  # samples whose verdict here says nothing about them
     not_run: int  # entries of the file that have no record
     not_recorded: int  # records that have no entry in the file
+    suite: str = KERNELBENCH
 
 
 def against_recorded(run: Run[Result], entries: Sequence[Recorded]) -> Comparison:
@@ -48,10 +49,12 @@ def against_recorded(run: Run[Result], entries: Sequence[Recorded]) -> Compariso
 
 
 def against_the_rule(records: Sequence[Result]) -> Comparison | None:
-    """None unless the records were made with KernelBench's rule beside ours."""
+    """None unless the records were made with their suite's rule beside ours."""
     ruled = [(record, record.kernelbench.correct) for record in records if record.kernelbench and record.verdict.scored]
     changes = tuple(filter(None, (_change(record, passed, None) for record, passed in ruled)))
-    return Comparison(len(ruled) - len(changes), changes, 0, 0, 0) if ruled else None
+    suites = {record.kernelbench.suite for record, _ in ruled if record.kernelbench}
+    suite = "each suite" if len(suites) > 1 else "".join(suites)
+    return Comparison(len(ruled) - len(changes), changes, 0, 0, 0, suite) if ruled else None
 
 
 def _change(record: Result, passed: bool, recorded: KernelBenchVerdict | None) -> Change | None:

@@ -3,7 +3,7 @@
 import os
 import threading
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -15,12 +15,11 @@ from harness.engine.sandbox import own_caches
 from harness.job import Job
 from harness.record import Record
 from harness.schedule.local import Local
-from harness.schedule.moving import moved, unpacked
+from harness.schedule.moving import moved, unpacked, with_inputs
 from harness.schedule.prebuild import prebuild
 from harness.schedule.provenance import versions
 from harness.schedule.task import Task
 from harness.settings import Settings
-from harness.sources.companions import with_tensors
 from harness.system.cards import Card, find_cards, gpus
 from harness.system.processes import kill_tree
 
@@ -43,7 +42,7 @@ class PortableTask:
 
     @classmethod
     def of(cls, task: Task) -> "PortableTask":
-        return cls(replace(task.job, problem=with_tensors(task.job.problem)), task.settings, task.seed, task.order)
+        return cls(with_inputs(task.job), task.settings, task.seed, task.order)
 
     def unpack(self, held: ExitStack) -> Task:
         """The task with paths on this machine, which stay until `held` closes."""

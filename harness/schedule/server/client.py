@@ -18,7 +18,7 @@ from harness.job import Job
 from harness.plain import from_plain, to_plain
 from harness.record import FORMAT, Record, Verdict
 from harness.schedule.card_health import CardState
-from harness.schedule.moving import moved
+from harness.schedule.moving import moved, with_inputs
 from harness.schedule.provenance import stamp, with_shown_paths
 from harness.schedule.server import messages
 from harness.schedule.server.messages import Offer, Submission
@@ -151,7 +151,8 @@ class Remote:
                     (await self._session.delete(f"{self._url}/tasks/{name}", timeout=timeout)).release()
 
     async def _request_record(self, task: Task, name: str) -> Record:
-        sent = messages.with_placeholder_folders(Job(with_data(task.job.problem), with_data(task.job.solution)))
+        job = with_inputs(Job(with_data(task.job.problem), with_data(task.job.solution)))
+        sent = messages.with_placeholder_folders(job)
         body = json.dumps(to_plain(Submission(sent, task.settings, task.order, task.may_reuse)) | {"id": name}).encode()
         while True:
             last_error, pause_s = "it broke off", _PAUSE_S

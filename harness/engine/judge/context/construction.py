@@ -29,6 +29,8 @@ def constructions(reference: Reference, worker: WorkerClient, first: int = 0) ->
             values = reference.initial_values()
             if found.copied:
                 worker.assign({name: values[name] for name in found.copied})
+            if reference.loads_state_dict:
+                worker.load_state_dict()
         yield number, found
 
 

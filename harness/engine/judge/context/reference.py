@@ -28,6 +28,7 @@ class Reference:
         self._oracle, self._guard, self._access, self._skipped = oracle, guard, access, skipped
         self.trials, self.models, self.needs = oracle.trials, oracle.models, oracle.needs
         self.allows_tf32 = oracle.inputs.settings.allow_tf32
+        self.loads_state_dict = oracle.inputs.problem.loads_state_dict
         self.stress_episodes, self.initial_values = oracle.stress_episodes, oracle.initial_values
 
     def after_declared(self, *calls: Trial) -> History:

@@ -193,6 +193,11 @@ class WorkerClient:
         tensors = Arguments.of(values, self._device.name)
         self.ask_with(tensors, calling.Assign(tensors.form))
 
+    def load_state_dict(self, values: dict[str, torch.Tensor] | None = None) -> None:
+        """By default it is given its own values, so that only what it derives from them changes."""
+        tensors = Arguments.of(values, self._device.name)
+        self.ask_with(tensors, calling.LoadStateDict(tensors.form))
+
     def save_state(self) -> None:
         self.ask(calling.SaveState())
         self._has_saved_state = True
