@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from harness import UsageError
+from harness.engine.pickling.pickler import pickled
 from harness.testing import assert_correct
 
 from texts import ROOT, problem, solution
@@ -235,6 +236,19 @@ def test_a_notebooks_triton_kernel(monkeypatch, evaluator):
     if evaluator.card.device == "cpu":
         with pytest.raises(pytest.skip.Exception, match="launch is needs_gpu"):
             assert_correct(scaled, launch, matrix)
+
+
+def test_a_notebooks_triton_kernel_arrives_with_its_text(monkeypatch):
+    """Triton's interpreter runs without it, and its compiler does not."""
+    pytest.importorskip("triton")
+    sent = pickled(cell(CELL.format(factor=3), monkeypatch)["kernel"], lambda module: False)
+    del linecache.cache["<cell>"]
+    kernel = sent.load().fn.fn
+    assert kernel.src.startswith("def kernel(") and kernel.fn.__globals__["times"].src.endswith("return x * FACTOR\n")
+
+
+def test_an_error_is_shown_at_its_line_in_the_test_file():
+    fails(r"test_callables.py:\d+: AttributeError.*\n +\d+ \| fails", scaled, lambda x: x.missing, matrix)
 
 
 @torch.library.custom_op("harness_tests::triple", mutates_args=())

@@ -88,6 +88,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, CodeType):
             self.files.add(value.co_filename)
             self.names.update(value.co_names, (text for text in value.co_consts if isinstance(text, str)))
+            return _code_in, (value.co_filename, *self.dispatch_table[CodeType](value))
         elif isinstance(value, torch._ops._OpNamespace):
             self.names.update(("ops", value.name))
         elif isinstance(value, FunctionType | type):
@@ -147,6 +148,11 @@ def _compiled(value: Any) -> tuple[Any, ...] | None:
         if original and (context := inspect.getclosurevars(value).nonlocals.get("self")):
             return _call, (context, original)
     return None
+
+
+def _code_in(file: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
+    """cloudpickle drops the file's name, by which the text is found."""
+    return make(*arguments).replace(co_filename=file)
 
 
 def _from_extension(module: str, name: str) -> Any:
