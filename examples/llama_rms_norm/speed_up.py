@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--prompt", type=int, default=512, help="tokens to read (default: 512)")
     parser.add_argument("--tokens", type=int, default=32, help="tokens to generate (default: 32)")
+    parser.add_argument("--seconds", type=float, default=20, help="for timing the whole model (default: 20)")
     args = parser.parse_args()
 
     is_gpu = torch.cuda.is_available()
@@ -41,7 +42,7 @@ def main() -> None:
         print(assert_correct(problem, SOLUTION, mode="eval", check_only=not is_gpu), end="\n\n")
 
     with harness.apply(model, {"LlamaRMSNorm": SOLUTION}) as applied:
-        print(outcome := applied.verify(run, time_budget_s=20))
+        print(outcome := applied.verify(run, time_budget_s=args.seconds))
     raise SystemExit(outcome.verdict != "correct")
 
 

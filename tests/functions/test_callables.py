@@ -293,6 +293,10 @@ def test_a_script_is_not_run_again_and_its_extension_and_compiled_function_trave
     assert printed.split() == ["ran", "correct", "correct", "correct"]
 
 
+def test_the_first_example_of_the_docs(monkeypatch):
+    cell((ROOT / "docs" / "python.md").read_text().split("```python")[1].split("```")[0], monkeypatch)["test_softmax"]()
+
+
 def holding(lock):
     return lambda x: lock and x
 

@@ -14,6 +14,7 @@ from harness import UsageError
 from harness.models import verifying
 
 from small_models import DEVICE, FOLDED, FUSED_NORM, STALE, Cache, decoder, layer_solution
+from texts import problem
 
 IDS = torch.arange(20, device=DEVICE)[None]
 
@@ -64,6 +65,17 @@ def test_a_solution_follows_the_mode_and_trains_the_models_own_weights():
         model.train()[1].eval()
         model(torch.randn(8, 4)).sum().backward()
     assert model[0].weight.grad.any() and not model[1].training
+
+
+@pytest.mark.slow
+def test_a_build_comes_from_the_cache_that_the_judge_has_filled(evaluator):
+    text = """from torch.utils.cpp_extension import load_inline
+built = load_inline("applied", "at::Tensor twice(at::Tensor x) { return x * 2; }", functions=["twice"])
+""" + layer_solution("x): return built.twice(x)")
+    (build,) = evaluator.evaluate(problem("return x * 2"), text.replace("layer", "")).builds
+    with harness.apply(model := nn.Identity(), {"Identity": file(text)}):
+        assert model(torch.ones(1)) == 2
+    assert build.key in Path("/proc/self/maps").read_text()
 
 
 def test_each_solution_has_the_modules_beside_it():
