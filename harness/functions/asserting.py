@@ -13,6 +13,7 @@ from harness.schedule.jittered_sizes import require_enough_jittered
 Given = str | os.PathLike[str] | Callable[..., Any]
 
 _FEEDBACK_CHARACTERS = 4000
+_WEAK = ("would pass", "inputs are the same")  # in the audit's findings
 _FOR_TIMING = {"time_budget_s", "compile_baseline", "rank"}
 
 
@@ -55,6 +56,6 @@ def assert_correct(
     if record.verdict != Verdict.CORRECT:
         repeat = f"\nseed={record.seed} repeats the same trials." if any(f.calls for f in record.failures) else ""
         raise AssertionError(f"{name}: {record.feedback(_FEEDBACK_CHARACTERS)}{repeat}")
-    if workloads and (weak := [finding for finding in record.audit if "would pass" in finding]):
+    if workloads and (weak := [finding for finding in record.audit if any(words in finding for words in _WEAK)]):
         warnings.warn(f"This test of {name} proves little: {weak[0]}. Have `inputs` draw other values.", stacklevel=2)
     return record

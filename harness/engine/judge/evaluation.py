@@ -161,7 +161,9 @@ class Evaluation:
         if self._access.is_gpu and not redzones.sees_stray_writes():
             self._notes.add("Under cudaMallocAsync, only --sanitize sees a write beyond a tensor.")
         kept = [name or "the model" for name, training in reference.models.built_modes.items() if not training]
-        if kept and "train" in self._settings.modes:
+        if reference.models.stays_in_eval and "train" in self._settings.modes:
+            self._notes.add("The reference is built in eval mode, and stays so in train mode.")
+        elif kept and "train" in self._settings.modes:
             self._notes.add(
                 f"The reference builds {some(kept)} in eval mode. As in KernelBench, it stays so in train mode."
             )
