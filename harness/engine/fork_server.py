@@ -29,6 +29,7 @@ from harness.engine.sandbox.user_files import SCRATCH_PREFIX, Shown
 from harness.engine.worker import main as worker
 from harness.system import confinement, disk
 from harness.system.channel import Channel, Decoder, Garbled, readable
+from harness.system.paths import temporary_dir
 from harness.system.processes import adopt_orphans, die_with_parent, kill_group
 
 _DESCRIPTORS = 4  # with each request: status, messages, output and facts
@@ -162,8 +163,8 @@ class _Server:
         granted = (asker if asker and self._level == "strict" else request).granted
         solution, fresh = (of_worker.solution, of_worker.fresh) if of_worker else (None, False)
         child.caches = OwnCaches((asker or request).problem, solution, fresh=fresh)
-        os.makedirs(tempfile.gettempdir(), exist_ok=True)
-        scratch = os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX)) + "/own"
+        os.makedirs(temporary_dir(), exist_ok=True)
+        scratch = os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=temporary_dir())) + "/own"
         child.sandbox = Sandbox(self._level, scratch, str(child.caches.folder), granted, confinement.covered())
         child.shown = sandboxes.shown_to(self._level, granted, of_worker.folders if of_worker else ())
 
@@ -188,7 +189,7 @@ class _Server:
             os.dup2(output, 2)
             if child.fault:
                 raise child.fault
-            if child.sandbox.level == "off":
+            if child.sandbox.level == "off" and self._level == "auto":
                 variables = json.loads(os.pread(self._variables, os.fstat(self._variables).st_size, 0))
                 for name in {"HF_HUB_CACHE", "HF_HUB_OFFLINE"} - variables.keys():
                     os.environ.pop(name, None)

@@ -12,11 +12,11 @@ import threading
 
 from harness.build import toolchain
 from harness.engine.protocol.starting import StartJudge, StartWorker, Tool
-from harness.engine.sandbox import own_caches, variables
+from harness.engine.sandbox import own_caches
 from harness.errors import HarnessError
 from harness.job import Job
 from harness.settings import Settings
-from harness.system import memory
+from harness.system import memory, variables
 from harness.system.cards import Card
 from harness.system.child import Child, Gone
 from harness.system.paths import PACKAGE, bytecode_dir, cache_dir
@@ -98,6 +98,7 @@ class ForkServer:
                 self._start()
 
     def spawn(self, request: StartJudge | StartWorker) -> Child:
+        toolchain.cuda_home()  # assembles it again, if the cache was deleted
         failed = None
         for _ in range(2):  # a server that has just been killed may not look dead yet
             with self._lock:
@@ -132,7 +133,7 @@ class ForkServer:
         self._log = memory.memory_file("log")
         command = module_command(FORK_SERVER, "import gc; gc.disable()")  # collecting only slows the import of torch
         with requests, open(memory.memory_file("variables"), "w") as unconfined:
-            json.dump(environment(caller) if self._level == "auto" else own, unconfined)
+            json.dump(environment(caller) if self._level == "auto" else {}, unconfined)
             unconfined.flush()
             descriptors = requests.fileno(), unconfined.fileno()
             self._process = subprocess.Popen(

@@ -215,6 +215,6 @@ class Build:
 class Dependency:
     """Something that the solution or its problem imported, compiled or read."""
 
-    name: str  # a file's path, or an installed package's module
+    name: str  # a file's path, or an installed package's module, or `$` and a variable's name
     version: str
-    is_package: bool = False
+    is_package: bool = False  # or a variable

@@ -1,12 +1,13 @@
 """A cache of what is derived from each record, so that a run reads only the records that are new to it.
 
 It is an SQLite file for each results folder, in the cache folder. Every use holds it against the records' names, sizes
-and times, so it may be deleted or left behind at any moment.
+and times, so it may be deleted or left behind at any moment. Each row has a checksum, since SQLite notices only
+damage to its own structure.
 """
 
-import json
 import os
 import sqlite3
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -44,31 +45,39 @@ class Index:
     def __init__(self, database: sqlite3.Connection, signatures: Mapping[str, str], derivation: Derivation) -> None:
         self._database, self._derivation = database, derivation
         self._unreadable: list[str] = []
-        database.execute(
-            "CREATE TABLE IF NOT EXISTS excerpts (number INTEGER PRIMARY KEY, folder, signature, is_newest, text)"
-        )
+        columns = "number INTEGER PRIMARY KEY, folder, signature, is_newest, count, text, sum"
+        database.execute(f"CREATE TABLE IF NOT EXISTS excerpts ({columns})")
         for kind in derivation.makers:
-            database.execute(f"CREATE TABLE IF NOT EXISTS part_{kind} (number INTEGER PRIMARY KEY, text)")
+            database.execute(f"CREATE TABLE IF NOT EXISTS part_{kind} (number INTEGER PRIMARY KEY, text, sum)")
         self.contents = self._update(signatures)
 
     def part(self, kind: str) -> Callable[[Excerpt], str]:
         """Gives the text of one kind for any record of `contents`."""
-        query, execute = f"SELECT text FROM part_{kind} WHERE number = ?", self._database.execute
+        query, execute = f"SELECT text, sum FROM part_{kind} WHERE number = ?", self._database.execute
 
         def of(record: Excerpt) -> str:
-            if (found := execute(query, (record.number,)).fetchone()) is None:
-                raise sqlite3.DatabaseError("the index is incomplete")
+            if (found := execute(query, (record.number,)).fetchone()) is None or found[1] != _sum(
+                kind, record.number, found[0]
+            ):
+                raise sqlite3.DatabaseError("the index is damaged")
             return str(found[0])
 
         return of
 
     def _update(self, signatures: Mapping[str, str]) -> Contents[Excerpt]:
-        kept, gone = [], []
-        for number, name, signature, is_newest, text in self._database.execute("SELECT * FROM excerpts"):
+        kept, gone, lacking = [], [], dict[str, int]()
+        for number, *values, checksum in self._database.execute("SELECT * FROM excerpts"):
+            if checksum != _sum(number, *values):
+                raise sqlite3.DatabaseError("the index is damaged")
+            name, signature, is_newest, count, text = values
             if signatures.get(folder := os.fsdecode(name)) == signature:
                 kept.append((folder, is_newest, excerpt.decoded(text, folder, number)))
+                lacking[folder] = lacking.get(folder, count) - 1
             else:
                 gone.append((number,))
+        if any(lacking.values()):
+            raise sqlite3.DatabaseError("the index is incomplete")
+        self._last_number = max([0, *(number for (number,) in gone), *(record.number for _, _, record in kept)])
         for table in ("excerpts", *(f"part_{kind}" for kind in self._derivation.makers)):
             self._database.executemany(f"DELETE FROM {table} WHERE number = ?", gone)
         missing = sorted(signatures.keys() - {folder for folder, _, _ in kept})
@@ -89,10 +98,20 @@ class Index:
         records, added = [one.record for one in found], []
         for one in found:
             text = excerpt.encoded(one.record, one.file.name)
-            values = (os.fsencode(folder), "" if unreadable else signature, one.is_newest, text)  # "": tried each time
-            number = self._database.execute("INSERT INTO excerpts VALUES (NULL, ?, ?, ?, ?)", values).lastrowid or 0
+            number = self._last_number = self._last_number + 1
+            # With an empty signature, it is tried again each time.
+            values = (
+                number,
+                os.fsencode(folder),
+                "" if unreadable else signature,
+                int(one.is_newest),
+                len(found),
+                text,
+            )
+            self._database.execute("INSERT INTO excerpts VALUES (?, ?, ?, ?, ?, ?, ?)", (*values, _sum(*values)))
             for kind, make in self._derivation.makers.items():
-                self._database.execute(f"INSERT INTO part_{kind} VALUES (?, ?)", (number, make(one.record, records)))
+                part = (number, make(one.record, records))
+                self._database.execute(f"INSERT INTO part_{kind} VALUES (?, ?, ?)", (*part, _sum(kind, *part)))
             added.append((folder, one.is_newest, excerpt.decoded(text, folder, number)))
         return added
 
@@ -110,11 +129,17 @@ def with_index(store: Store, derivation: Derivation, work: Callable[[Index], T])
         file = home / f"{derivation.version}.sqlite"
         with suppress(OSError, sqlite3.Error), _locked(home):  # a cache that cannot be written only costs time
             if file.exists():
-                with suppress(sqlite3.DatabaseError, json.JSONDecodeError):
+                with suppress(sqlite3.DatabaseError, UnicodeDecodeError, MemoryError):
                     return run(file)
             _remove_stale_indexes(home, store.folder.resolve())
             return run(file)
     return run(":memory:")
+
+
+def _sum(*values: object) -> int:
+    """The last value is the long one."""
+    *others, text = values
+    return zlib.crc32(str(text).encode(errors="surrogatepass"), zlib.crc32(repr((others, type(text))).encode()))
 
 
 def _locked(home: Path) -> FileLock:

@@ -1,5 +1,8 @@
 """Decides whether a stored result can be reused."""
 
+import errno
+import os
+import re
 from dataclasses import replace
 from functools import lru_cache
 
@@ -9,8 +12,19 @@ from harness.results.excerpt import Result, has_source
 from harness.settings import Settings
 from harness.sources.data_files import problem_version
 from harness.sources.dependencies import have_changed
+from harness.system.child import FROM_OUTSIDE
 
 ALWAYS_RETRIED = (Verdict.HARNESS_ERROR, Verdict.PROBLEM_ERROR)  # a package or some memory may have been added since
+OUT_OF_SPACE = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
+OVER_ITS_LIMIT = re.compile("files on disk; write less")  # which depends on the space that was free
+_SIGNALLED = re.compile(rf"by signal (?:{'|'.join(str(number.value) for number in FROM_OUTSIDE)})\b")
+
+
+def may_go_better(record: Result) -> bool:
+    """Whether the machine may be the cause, though that could not be shown. Such a result is never reused."""
+    if record.verdict in ALWAYS_RETRIED:
+        return True
+    return any(pattern.search(record.reason) for pattern in (OUT_OF_SPACE, OVER_ITS_LIMIT, _SIGNALLED))
 
 
 def is_up_to_date(record: Result, job: Job) -> bool:
@@ -30,7 +44,7 @@ def is_up_to_date(record: Result, job: Job) -> bool:
 
 
 def is_reusable(record: Result, job: Job, settings: Settings, card: str, versions: dict[str, str]) -> bool:
-    if record.verdict in ALWAYS_RETRIED or record.format != FORMAT:
+    if may_go_better(record) or record.format != FORMAT:
         return False
     if not is_up_to_date(record, job):
         return False

@@ -21,13 +21,15 @@ from harness.engine.protocol.evaluating import (
 )
 from harness.engine.sandbox import refusals
 from harness.record import LOAD, Dependency, Failure, Record, Verdict
+from harness.schedule import machine_faults
 from harness.schedule.baseline_store import BaselineStore
+from harness.schedule.machine_faults import CacheFolders
 from harness.schedule.provenance import stamp, versions
 from harness.schedule.task import Task
-from harness.sources.dependencies import have_changed
+from harness.sources.dependencies import have_changed, of_variables, with_versions
 from harness.system import confinement
 from harness.system.cards import Card
-from harness.system.child import Child, Exit, Gone
+from harness.system.child import FROM_OUTSIDE, Child, Exit, Gone
 from harness.system.lock import Lock
 from harness.trial import Trial
 
@@ -46,6 +48,7 @@ class JudgeClient:
     def __init__(self, server: ForkServers, card: Card, baselines: BaselineStore | None = None) -> None:
         self._server, self.card, self._baselines = server, card, baselines or BaselineStore()
         self._judge: Child | None = None
+        self._cache: CacheFolders | None = None  # as they were at the start of the last evaluation
         self.judge_key = ""
         self._read: tuple[Dependency, ...] = ()  # by the judge
         self._beside: dict[str, str] = {}
@@ -64,7 +67,7 @@ class JudgeClient:
             why = sandbox.cannot_be_enforced(task.settings.sandbox, lacking, f"the node {socket.gethostname()}")
             record = _row(Verdict.HARNESS_ERROR, why)
         else:
-            record = self._broken.get(task.settings.reference_limit_s) or self._evaluate(task)
+            record = self._broken.get(task.settings.reference_limit_s) or self._despite_the_machine(task)
             record = refusals.confirmed(record, task.job, task.settings)
         return stamp(record, task, self.card, versions(self.card), time.monotonic() - started)
 
@@ -86,9 +89,29 @@ class JudgeClient:
         self.judge_key = ""
 
     def _is_stale(self, task: Task) -> bool:
-        """Whether a file that the judge has imported has been edited since."""
-        files = (found for found in self._read if not found.is_package)
-        return have_changed(files) or (task.settings.sandbox == "strict" and task.job.problem.files != self._beside)
+        """Whether something that the judge has imported or read has changed since."""
+        is_strict = task.settings.sandbox == "strict"
+        has_other_files = is_strict and task.job.problem.files != self._beside
+        return have_changed(self._read) or has_other_files or bool(self._cache and self._cache.were_deleted())
+
+    def _despite_the_machine(self, task: Task) -> Record:
+        server, tries = self._server.of(task.settings), 0
+        while True:
+            started, tries, self._cache = time.monotonic(), tries + 1, CacheFolders()
+            record = self._evaluate(task)
+            is_cancelled = task.future.done() or task.is_put_off
+            if is_cancelled or not (found := machine_faults.suspicion(record, started, server.pauses, self._cache)):
+                break
+            self.vacate()
+            self._skipped, self._broken = [], {}
+            if tries >= found.tries:
+                record = replace(_row(Verdict.HARNESS_ERROR, found.fault), log=record.log) if found.fault else record
+                break
+        if record.dependencies is None:
+            return record
+        return replace(
+            record, dependencies=(*record.dependencies, *of_variables(task.job, task.settings, server.variables))
+        )
 
     def _evaluate(self, task: Task) -> Record:
         retried = False
@@ -136,8 +159,8 @@ class JudgeClient:
                             self._baselines.settle(claimed, taken if claimed else None)
                             claimed = ""
                         case Judged(record, files):
-                            self._read = files
-                            return replace(record, dependencies=(*(record.dependencies or ()), *files))
+                            self._read = with_versions(files, self._read)
+                            return replace(record, dependencies=(*(record.dependencies or ()), *self._read))
                         case ContextLost(lost_at, message):
                             return _Death(message, lost_at)
                         case JudgeFailed(message, log):
@@ -153,7 +176,7 @@ def _death(ending: Exit, step: Step | None, task: Task, silent_s: float) -> _Dea
     overdue = step or Step("drawing inputs", task.settings.reference_limit_s)
     if ending.signal == signal.SIGALRM and silent_s >= min(overdue.limit_s, 2 * task.settings.timeout_s) * 0.9:
         return _Death(f"it ran past {overdue.limit_s:g} s; raise --timeout", overdue)  # the reference's watchdog
-    from_outside = ending.code is None or ending.signal in (signal.SIGKILL, signal.SIGTERM, signal.SIGALRM)
+    from_outside = ending.code is None or ending.signal in (*FROM_OUTSIDE, signal.SIGALRM)
     return _Death(f"process {ending}", None if from_outside else step)
 
 

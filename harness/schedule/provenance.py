@@ -12,7 +12,7 @@ from harness.record import Dependency, Record
 from harness.schedule.task import Task
 from harness.sources.companions import named_files
 from harness.sources.data_files import problem_version
-from harness.sources.dependencies import content_version, package_version
+from harness.sources.dependencies import content_version, with_versions
 from harness.sources.naming import sample_of
 from harness.system.cards import Card, software_versions
 from harness.system.notices import say_once
@@ -74,8 +74,7 @@ def _dependencies(record: Record, task: Task) -> tuple[Dependency, ...] | None:
         return None
     named = named_files(task.job.problem) | named_files(task.job.solution)
     found = {path: Dependency(path, content_version(content)) for path, content in named.items()}
-    for seen in (Dependency("numpy", "", is_package=True), *record.dependencies):
-        found[seen.name] = replace(seen, version=package_version(seen.name)) if seen.is_package else seen
+    found |= {one.name: one for one in with_versions((Dependency("numpy", "", is_package=True), *record.dependencies))}
     own = (task.job.problem.path, task.job.solution.path)
     return as_shown(tuple(found[name] for name in sorted(found) if name not in own and found[name].version))
 

@@ -21,8 +21,8 @@ from harness.service.access import Access
 from harness.service.capacity import Limits, Refusal
 from harness.service.fields import Fields
 from harness.service.kernelgym_reply import iso, result_reply, status_reply
-from harness.service.kernelgym_request import Request, request_of
-from harness.service.queue import Prepared, Queue
+from harness.service.kernelgym_request import request_of
+from harness.service.queue import Posting, Prepared, Queue, cannot_keep_tasks
 from harness.service.tasks import Judging
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -56,7 +56,7 @@ class Routes:
             except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
                 return _refused(Refusal(error.status, "There is no such route. docs/training.md lists them."))
             except sqlite3.Error as error:
-                return _refused(Refusal(503, f"The server cannot keep its tasks: {error}. Free some space there."))
+                return _refused(Refusal(503, cannot_keep_tasks(error)))
 
         application = web.Application(middlewares=[guard], client_max_size=self._limits.body_bytes)
         application.add_routes(
@@ -75,9 +75,10 @@ class Routes:
 
     async def _health(self, _: web.Request) -> web.Response:
         cards, counts = card_states(self._judging.evaluator), self._queue.counts()
-        is_healthy = any(not card.has_failed for card in cards)
+        fault = self._queue.fault() or "Every card has failed." * all(card.has_failed for card in cards)
         health = {
-            "status": "healthy" if is_healthy else "unhealthy",
+            "status": "unhealthy" if fault else "healthy",
+            "error": fault or None,
             "timestamp": iso(time.time()),
             "gpu_status": {
                 card.label: {"name": card.name, "available": not card.has_failed, "running": card.running}
@@ -89,10 +90,10 @@ class Routes:
             "total_processed": self._queue.finished,
             "uptime": time.monotonic() - self._started_s,
         }
-        return web.json_response(health, status=200 if is_healthy else 503)
+        return web.json_response(health, status=503 if fault else 200)
 
     async def _evaluate(self, request: web.Request) -> web.StreamResponse:
-        entry = self._accept(*await self._read(request, self._prepare))
+        (entry,) = self._queue.accept([await self._read(request, self._prepare)])
         if not entry.is_open or "respond-async" in request.headers.get("Prefer", ""):
             return web.json_response(await self._result(entry))
         return await _reply_when_ready(request, lambda: self._result_at_the_end(entry))
@@ -100,7 +101,7 @@ class Routes:
     async def _batch(self, request: web.Request) -> web.StreamResponse:
         submitted_at = iso(time.time())
         batch_id, tasks = await self._read(request, self._prepare_batch)
-        entries = [self._accept(*task) for task in tasks]
+        entries = self._queue.accept(tasks)
 
         async def summary() -> dict[str, Any]:
             results = await asyncio.gather(*map(self._result_at_the_end, entries))
@@ -133,7 +134,7 @@ class Routes:
         return web.json_response({"message": f"The task {request.match_info['id']} is cancelled."})
 
     async def _offer(self, _: web.Request) -> web.Response:
-        return web.json_response(to_plain(self._judging.offer))
+        return web.json_response(to_plain(await asyncio.to_thread(self._judging.renewed_offer)))
 
     async def _judge(self, request: web.Request) -> web.StreamResponse:
         def prepare(given: Fields) -> tuple[str, Prepared]:
@@ -143,7 +144,7 @@ class Routes:
         reply = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
         if request.transport is None or request.transport.is_closing():
             return reply  # its client has given up, and may have sent its DELETE already
-        accepted = self._queue.accept(task_id, prepared)
+        (accepted,) = self._queue.accept([Posting(task_id, prepared)])
         with suppress(ConnectionError):
             await reply.prepare(request)
             async for entry, stage in self._queue.follow(accepted):
@@ -167,20 +168,17 @@ class Routes:
             raise Refusal(400, "The body was cut short, or wrongly encoded. Send it again.", "body") from None
         return await self._judging.in_thread(lambda: parse(Fields.parse(body)))
 
-    def _prepare(self, given: Fields) -> tuple[Request, Prepared]:
+    def _prepare(self, given: Fields) -> Posting:
         asked = request_of(given, self._judging.offer.settings)
-        return asked, self._queue.prepare(asked.submission)
+        return Posting(asked.task_id, self._queue.prepare(asked.submission), asked.refresh)
 
-    def _prepare_batch(self, given: Fields) -> tuple[str, list[tuple[Request, Prepared]]]:
+    def _prepare_batch(self, given: Fields) -> tuple[str, list[Posting]]:
         batch_id, tasks = given.id("batch_id"), given.data.get("tasks")
         if not (isinstance(tasks, list) and tasks):
             raise given.fault("tasks", "must be a list of one or more requests.")
         if len(tasks) > self._limits.queue:
             raise Refusal(413, f"The batch is longer than the queue's {self._limits.queue}. Split it.", "tasks")
         return batch_id, [self._prepare(Fields(task, f"tasks[{index}]")) for index, task in enumerate(tasks)]
-
-    def _accept(self, asked: Request, prepared: Prepared) -> Entry:
-        return self._queue.accept(asked.task_id, prepared, refresh=asked.refresh)
 
     async def _result(self, entry: Entry) -> dict[str, Any]:
         return await asyncio.to_thread(result_reply, entry, self._queue.position(entry))

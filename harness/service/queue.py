@@ -6,18 +6,20 @@ Only open evaluations are in memory. All of it runs on the event loop, so nothin
 import asyncio
 import logging
 import sqlite3
-from collections.abc import AsyncIterator
+import zlib
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness.errors import UsageError
 from harness.plain import from_plain
-from harness.schedule.ledger import Entry, Ledger, key_of, pack, unpack
+from harness.schedule.ledger import LOST, Entry, Ledger, key_of, pack, unpack
 from harness.schedule.local import MOVED, PUT_OFF
 from harness.schedule.server.messages import HEARTBEAT_S, Submission
 from harness.service.capacity import Limits, Refusal
 from harness.service.tasks import Judging
+from harness.system import disk
 
 _MOST_STARTED = 512  # evaluations that the scheduler chooses among; the others wait on disk
 _WAITING = ("", "built", PUT_OFF, MOVED)  # the stages
@@ -33,6 +35,13 @@ class Prepared:
     packed: bytes
     size_bytes: int
     reuse: bool
+
+
+@dataclass(frozen=True)
+class Posting:
+    task_id: str
+    prepared: Prepared
+    refresh: bool = False  # judge it again, even if this id has its result
 
 
 @dataclass(eq=False)
@@ -66,33 +75,59 @@ class Queue:
         key = f"{key_of(submission.job)[:32]}:{key_of(submission.job, settings, submission.order)[:32]}"
         return Prepared(key, *pack(replace(submission, settings=settings)), submission.reuse)
 
-    def accept(self, task_id: str, prepared: Prepared, *, refresh: bool = False) -> Entry:
-        """Once this returns, the task is on disk. Raises Refusal."""
+    def accept(self, postings: Sequence[Posting]) -> list[Entry]:
+        """Once this returns, all the tasks are on disk. If it raises Refusal, none is."""
         if self._closed:
             raise Refusal(503, "The server is stopping. Send this again once it is back.")
-        key, known = prepared.key, self._ledger.entry(task_id)
-        if known and known.evaluation is not None and known.key == key and (known.is_open or not refresh):
-            return known
-        if known and known.is_open and known.key.partition(":")[0] != key.partition(":")[0]:
-            raise Refusal(409, f"The task {task_id} is still open with other code. Give this one a new id.", "task_id")
-        if shared := self._ledger.shared(key, finished_too=prepared.reuse):
-            self._ledger.join(task_id, key, shared)
-        elif len(self._open) >= self._limits.queue or self._open_bytes + prepared.size_bytes > self._limits.queue_bytes:
-            if known and not known.is_open:  # KernelGYM's client polls a refused id, and must not get the old result
-                self._ledger.join(task_id, key, None)
-            raise Refusal(429, f"The queue is full, with {len(self._open)} evaluations. Send this again later.")
-        else:
-            self._ledger.add(task_id, key, prepared.packed, prepared.size_bytes)
-        entry = self.entry(task_id)
-        if entry.evaluation and entry.is_open and entry.evaluation not in self._open:
-            self._start(entry.evaluation, prepared.size_bytes)
-        self._release_evaluation(known)
-        return entry
+        try:
+            new, replaced = self._ledger.atomically(partial(self._enter, postings))
+        except Refusal as refusal:
+            for posting in postings if refusal.status == 429 else ():
+                # KernelGYM's client polls a refused id, and must not get an old result.
+                known = self._ledger.entry(posting.task_id)
+                if known and not known.is_open and not _answers(known, posting):
+                    self._ledger.join(posting.task_id, posting.prepared.key, None)
+            raise
+        for evaluation, size_bytes in new.items():
+            if self._ledger.has(evaluation):
+                self._start(evaluation, size_bytes)
+        for entry in replaced:
+            self._release_evaluation(entry)
+        return [self.entry(posting.task_id) for posting in postings]
+
+    def _enter(self, postings: Sequence[Posting]) -> tuple[dict[int, int], list[Entry]]:
+        """Changes the ledger alone. Returns the sizes of the new evaluations, and the tasks as they were before."""
+        new, replaced, open_bytes = dict[int, int](), list[Entry](), self._open_bytes
+        for posting in postings:
+            task_id, prepared, key = posting.task_id, posting.prepared, posting.prepared.key
+            if (known := self._ledger.entry(task_id)) and _answers(known, posting):
+                continue
+            if known and known.is_open and known.key.partition(":")[0] != key.partition(":")[0]:
+                message = f"The task {task_id} is still open with other code. Give this one a new id."
+                raise Refusal(409, message, "task_id")
+            replaced += [known] if known else []
+            if shared := self._ledger.shared(key, finished_too=prepared.reuse):
+                self._ledger.join(task_id, key, shared)
+                continue
+            open_bytes += prepared.size_bytes
+            if len(self._open) + len(new) >= self._limits.queue or open_bytes > self._limits.queue_bytes:
+                raise Refusal(429, f"The queue is full, with {len(self._open)} evaluations. Send this again later.")
+            new[self._ledger.add(task_id, key, prepared.packed, prepared.size_bytes)] = prepared.size_bytes
+        return new, replaced
 
     def entry(self, task_id: str) -> Entry:
         if not (task_id.isprintable() and (found := self._ledger.entry(task_id))):
             raise Refusal(404, "There is no such task. Post it first; the oldest finished ones are forgotten.")
+        if found.evaluation and found.is_open and found.evaluation not in self._open and not self._closed:
+            self._start(found.evaluation, 0)  # a damaged ledger may not have listed it
         return found
+
+    def fault(self) -> str:
+        """Why it cannot accept a task now, if it cannot."""
+        error = self._ledger.failure()
+        if error or disk.is_full(self._judging.store.folder):
+            return cannot_keep_tasks(error or sqlite3.OperationalError("the disk is full"))
+        return ""
 
     def cancel(self, task_id: str) -> None:
         """Its evaluation ends, unless another task shares it."""
@@ -108,7 +143,8 @@ class Queue:
             changed = state and state.changed
             if entry.is_open:  # which may be from before an await
                 now = self._ledger.entry(entry.task_id)
-                entry = now if now and now.evaluation == entry.evaluation else replace(entry, evaluation=None)
+                now = now or entry.as_lost()
+                entry = now if now.evaluation in (entry.evaluation, 0) else replace(entry, evaluation=None)
             yield entry, state.stage if state else ""
             if self._closed or not (changed and entry.is_open):
                 return
@@ -142,16 +178,20 @@ class Queue:
 
     async def _run(self, evaluation: int) -> None:
         async with self._window:
-            packed = self._ledger.packed_submission(evaluation)
-            submission = await self._judging.in_thread(lambda: from_plain(Submission, unpack(packed)))
-            record = await self._judging.judge(submission, partial(self._stage, evaluation))
+            try:
+                packed = self._ledger.packed_submission(evaluation)
+                submission = await self._judging.in_thread(lambda: from_plain(Submission, unpack(packed)))
+            except (sqlite3.Error, zlib.error, ValueError, TypeError):
+                record = LOST
+            else:
+                record = await self._judging.judge(submission, partial(self._stage, evaluation))
         packed, _ = await self._judging.in_thread(pack, record)
         while True:
             try:
                 self._ledger.finish(evaluation, packed, record.verdict)
                 break
             except sqlite3.Error as error:
-                _log.error(f"Cannot save a result in {self._judging.store.folder}: {error}. Free some space.")
+                _log.error(f"Cannot save a result in {self._judging.store.folder}. {cannot_keep_tasks(error)}")
                 await asyncio.sleep(_DISK_RETRY_S)
         self.finished += 1
         self._forget(evaluation)
@@ -173,3 +213,14 @@ class Queue:
         if state := self._open.pop(evaluation, None):
             self._open_bytes -= state.size_bytes
             state.wake()
+
+
+def cannot_keep_tasks(error: sqlite3.Error) -> str:
+    fix = "Free some space on" if "full" in str(error) else "Check the space, the quota and the health of"
+    return f"The server cannot keep its tasks: {error}. {fix} the disk of its --results."
+
+
+def _answers(known: Entry, posting: Posting) -> bool:
+    """Whether it is the same task again, which needs no new evaluation."""
+    is_same = known.evaluation is not None and known.key == posting.prepared.key
+    return is_same and (known.is_open or (not posting.refresh and known.still_holds))

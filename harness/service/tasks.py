@@ -20,6 +20,7 @@ from harness.schedule.provenance import stamp
 from harness.schedule.server.messages import Offer, Submission, capped
 from harness.schedule.task import Task
 from harness.settings import Settings
+from harness.sources.dependencies import environment_version
 from harness.system.memory import solution_limit_bytes
 
 T = TypeVar("T")
@@ -34,6 +35,13 @@ class Judging:
         most_memory_gib = solution_limit_bytes(settings) / 2**30
         self.offer = Offer(replace(evaluator.card, uuid=""), evaluator.versions, settings, most_memory_gib, FORMAT)
         self._thread = ThreadPoolExecutor(1)  # one, so that submissions keep their order
+        self.renewed_offer()
+
+    def renewed_offer(self) -> Offer:
+        """Its versions change with the server's packages and variables, so that a client's stored results go stale."""
+        versions = self.evaluator.versions | {"environment": environment_version(self.evaluator.settings)}
+        self.offer = replace(self.offer, versions=versions)
+        return self.offer
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -53,6 +61,7 @@ class Judging:
         def from_any_thread(text: str) -> None:
             loop.call_soon_threadsafe(on_stage, text)
 
+        environment = {"environment": self.offer.versions["environment"]}
         starting = self._thread.submit(self._start, submission, from_any_thread)
         try:
             here, future = await asyncio.wrap_future(starting)
@@ -64,6 +73,7 @@ class Judging:
             failed = Record(problem="", solution="", verdict=Verdict.HARNESS_ERROR, reason=str(error) or repr(error))
             task = Task(submission.job, submission.settings, 0, submission.order)
             record = await self.in_thread(stamp, failed, task, self.offer.card, self.offer.versions, 0.0)
+        record = replace(record, versions=record.versions | environment)
         if submission.order == Order():
             try:
                 await asyncio.to_thread(self.store.add, _for_the_store(record, submission.job))

@@ -59,7 +59,7 @@ class Companions:
 
     def _named_in(self, text: str) -> set[str]:
         modules = imported_modules(text)
-        paths = _in_paths(text) if self._may_have_subfolders else ()
+        paths = quoted_names(text) if self._may_have_subfolders else ()
         folders = {name for name in (*modules, *paths) if not name.endswith(".py")}
         return self._others & (folders | {f"{module}.py" for module in modules})
 
@@ -91,7 +91,7 @@ def _lines_with(word: str, text: str) -> Iterator[str]:
         yield text[text.rfind("\n", 0, at) + 1 : end]
 
 
-def _in_paths(text: str) -> list[str]:
+def quoted_names(text: str) -> list[str]:
     return list(map(_as_listed, _IN_A_PATH.findall(text)))
 
 
@@ -113,7 +113,7 @@ def with_data(source: Source) -> Source:
     if not source.path or source.path.endswith(".json"):  # which lists all that it needs
         return source
     folder, files = Path(source.path).parent, dict(with_tensors(source).files)
-    names = {name for text in (source.text, *files.values()) for name in _in_paths(text) if name[0] != "."}
+    names = {name for text in (source.text, *files.values()) for name in quoted_names(text) if name[0] != "."}
     pending = [folder / name for name in sorted(names - {Path(source.path).name})]
     for path in islice(pending, _ENTRIES_PER_SUBFOLDER):
         with suppress(OSError):

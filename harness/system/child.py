@@ -17,6 +17,7 @@ from harness.system.channel import Decoder, encode, readable, send
 from harness.system.line import Line, Signal
 
 M = TypeVar("M")
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGSTOP)  # as a rule
 _POLL_S, _LEAST_SLEEP_S = 0.1, 0.001  # `poll` rounds up to whole milliseconds
 _START_WAIT_S, _EXIT_WAIT_S = 600.0, 60.0  # the first start waits for torch to be imported
 

@@ -6,6 +6,7 @@ import secrets
 import site
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable
 from importlib import util
 from pathlib import Path
@@ -22,6 +23,12 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("HARNESS_CACHE_DIR"):
         return Path(chosen).expanduser().resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernel-harness"
+
+
+def temporary_dir() -> str:
+    """TMPDIR, also while it is full, when `tempfile` would choose another."""
+    chosen = os.environ.get("TMPDIR") or "/tmp"
+    return os.path.abspath(chosen) if os.access(chosen, os.W_OK | os.X_OK) else tempfile.gettempdir()
 
 
 def shown(path: Path | str) -> str:

@@ -11,6 +11,12 @@ from harness import limits
 _POLL_S, _GAP_S = 0.25, 1.0
 
 
+def is_stopped_now(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
 class Pauses:
     def __init__(self) -> None:
         self.stopped_at = 0.0  # when one of the processes was last seen stopped

@@ -53,10 +53,11 @@ class Watcher:
         self._in_files: dict[int, int] = {}  # bytes of memory, by inode
         self._on_disk = dict.fromkeys(allowances, 0)
         self._counted_at = time.monotonic()
-        self._tasks, self._totals = machine_tasks(), self._machine_totals()
 
     def until_excess(self) -> str:
         """Returns only once a limit is passed, and names it."""
+        time.sleep(_POLL_S / 4)  # or this would slow their start
+        self._tasks, self._totals = machine_tasks(), self._machine_totals()
         self._most_processes, self._count_s = most_processes(), 0.0
         self._memory_device = os.fstat(probe := memory.memory_file("probe")).st_dev
         os.close(probe)

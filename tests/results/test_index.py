@@ -1,6 +1,7 @@
 """The index is a cache: the reports are the same with it, without it and after any change to the records."""
 
 import json
+import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -116,6 +117,19 @@ def test_any_change_to_the_records_or_the_index(results, change):
     publish_store(results)
     change()
     assert_as_from_the_records(results)
+
+
+def test_no_damage_inside_the_index_changes_a_report(results):
+    publish_store(results)
+    expected, (file,) = files(results.folder), Path("cache").rglob("*.sqlite")
+    whole_index, draws = file.read_bytes(), random.Random(0)
+    used = [at for at, byte in enumerate(whole_index) if byte]
+    for _ in range(25):
+        at = draws.choice(used)
+        damage = draws.choice([bytes([whole_index[at] ^ 1]), draws.randbytes(8), bytes(300)])
+        file.write_bytes(whole_index[:at] + damage + whole_index[at + len(damage) :])
+        publish_store(results)
+        assert files(results.folder) == expected
 
 
 def test_a_damaged_record_is_named_every_time(results):

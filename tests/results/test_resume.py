@@ -1,6 +1,8 @@
 """A stored result stands only while nothing that it depends on has changed."""
 
 import csv
+import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -10,6 +12,7 @@ from harness.cli.judging import judge_and_publish
 from harness.record import Dependency
 from harness.results.resume import is_up_to_date
 from harness.results.store import Store
+from harness.sources import dependencies
 from harness.sources.discover import find_jobs
 
 from texts import lay_out, problem, solution
@@ -62,6 +65,65 @@ def test_a_change_to_anything_that_it_used_makes_a_pass_stale(tmp_path, on_path,
     assert run(tmp_path, evaluator)["s"] == first
     path.write_text(line.format(30))
     assert run(tmp_path, evaluator)["s"].verdict == "incorrect"
+
+
+NATIVE = "FACTOR = int(torch.from_file({}, size=1, dtype=torch.uint8))"
+BESIDE = "__import__('os').path.dirname(__file__) + '/fac' + 'tor'"
+
+
+@pytest.mark.parametrize("reader", ["the solution", "the problem", "a child process"])
+def test_a_change_to_a_file_that_native_code_read_makes_a_pass_stale(tmp_path, on_path, reader):
+    child = f"import subprocess\nFACTOR = subprocess.check_output(['cat', {BESIDE}])[0]"
+    theirs, ours, folder = {
+        "the solution": ("FACTOR = 2", NATIVE.format(BESIDE), "solutions/p"),
+        "the problem": ("import torch\n" + NATIVE.format(BESIDE), "FACTOR = 2", "problems"),
+        "a child process": ("FACTOR = 2", child, "solutions/p"),
+    }[reader]
+    solutions = {name: solution("return x * FACTOR", ours) for name in ("first", "second")}
+    lay_out(tmp_path, f"{theirs}\n{problem('return x * FACTOR')}", **solutions)
+    for name in ("factor", "unused"):
+        (tmp_path / folder / name).write_bytes(b"\2")
+    first = run(tmp_path, on_path[1])
+    (tmp_path / folder / "unused").write_bytes(b"\3")
+    assert {record.verdict for record in first.values()} == {"correct"} and run(tmp_path, on_path[1]) == first
+    (tmp_path / folder / "factor").write_bytes(b"\3")
+    assert {record.verdict for record in run(tmp_path, on_path[1]).values()} == {"incorrect"}
+
+
+def test_a_change_to_a_variable_that_it_can_read_makes_a_pass_stale(tmp_path, monkeypatch):
+    lay_out(
+        tmp_path, problem("return x * 2"), s=solution("return x * 2", "import os\nos.getenv('TZ'), os.getenv('KEPT')")
+    )
+    monkeypatch.setenv("FACTOR", "a secret")
+    with Evaluator(Settings(device="cpu", check_only=True, allow_env=["FACTOR"])) as evaluator:
+        record, (job,) = run(tmp_path, evaluator)["s"], find_jobs(tmp_path / "problems", tmp_path / "solutions")
+    assert "a secret" not in str(record.to_dict())
+    for name, matters in {"FACTOR": True, "TRITON_NEW": True, "TZ": True, "LANG": False, "KEPT": False}.items():
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "changed")
+            assert is_up_to_date(record, job) != matters, name
+
+
+def test_a_long_lived_evaluator_reuses_nothing_after_a_module_has_changed(on_path):
+    folder, evaluator = on_path
+    texts, records = (problem("return x * 2"), solution("return x * FACTOR", "from lasting import FACTOR")), []
+    for factor in (2, 2, 30):
+        (folder / "lasting.py").write_text(f"FACTOR = {factor}")
+        records.append(evaluator.submit(*texts, reuse=True).result())
+    assert records[0] == records[1] and [record.verdict for record in records] == ["correct", "correct", "incorrect"]
+
+
+def test_a_package_that_is_upgraded_under_a_running_process_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(dependencies, "_sites", lambda: [str(tmp_path)])
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    for version in ("1.0", "1.1"):
+        (info := tmp_path / f"made_up-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: made_up\nVersion: {version}\n")
+        os.utime(tmp_path, (len(seen), len(seen)))
+        seen.append((dependencies.package_version("made_up"), dependencies.environment_version(Settings())))
+        shutil.rmtree(info)
+    assert [version for version, _ in seen] == ["1.0", "1.1"] and seen[0][1] != seen[1][1]
 
 
 def test_a_compilers_temporary_output_is_no_dependency(tmp_path, on_path):

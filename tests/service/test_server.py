@@ -5,8 +5,11 @@ import http.client
 import json
 import signal
 import socket
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import psutil
 import pytest
 
 from harness.cli.main import main
@@ -51,9 +54,9 @@ def test_equal_requests_are_judged_once_unless_a_refresh_is_asked_for(server):
 
 
 def test_a_fault_of_the_machine_is_not_reused(server):
-    for name in ("fault1", "fault2"):
+    for name in ("fault1", "fault2", "fault2"):
         assert server.evaluate(name, sample("fault", "harness_error"))[1]["error_code"] == "SYSTEM_ERROR"
-    assert len(server.events("fault")) == 2
+    assert len(server.events("fault")) == 3
 
 
 def test_a_known_id_with_other_code_never_gets_the_old_result(server):
@@ -136,6 +139,12 @@ def test_a_request_can_tighten_the_limits_but_not_loosen_them(server):
     assert server.evaluate("long", sample("long"), timeout=10**6)[0] == 200
 
 
+def test_a_request_cannot_grant_itself_files_or_variables(server):
+    grants = {"allow_read": ["/"], "allow_env": ["HOME"]}
+    settings = server.call("/judge", job("grants") | {"settings": grants})[1]["record"]["settings"]
+    assert (settings["allow_read"], settings["allow_env"]) == ([], [])
+
+
 def test_a_request_cannot_name_a_file_of_the_server(server, tmp_path):
     (tmp_path / "_private.py").write_text("kept = 1")
     sent = job("named", path=str(tmp_path / "a.py"), companions="any")
@@ -196,6 +205,41 @@ def test_with_a_token_every_route_but_health_wants_it(tmp_path):
             **dict.fromkeys(wrong, 401),
         }.items():
             assert server.call("/status/a", headers={"Authorization": value, "Host": "gpu-box"})[0] == status
+
+
+def test_a_batch_that_meets_a_full_queue_or_an_open_id_leaves_nothing_behind(tmp_path):
+    with Server(tmp_path, "--max-queue", 2) as server:
+        server.post("open", sample("open", holds=True))
+        for last, status in (("second", 429), ("open", 409)):
+            tasks = [task(name, sample(f"{name}-in-the-batch")) for name in ("first", last)]
+            assert server.call("/evaluate/batch", {"batch_id": "b", "tasks": tasks})[0] == status
+            assert server.call("/status/first")[0] == 404 and server.call("/health")[1]["active_tasks"] == 1
+
+
+def test_health_fails_for_as_long_as_posts_do(tmp_path):
+    with Server(tmp_path) as server:
+        process = psutil.Process(server.process.pid)
+        before = process.rlimit(psutil.RLIMIT_FSIZE)
+        process.rlimit(psutil.RLIMIT_FSIZE, (1, before[1]))
+        assert server.evaluate("refused", sample("refused"))[0] == 503
+        status, health = server.call("/health")
+        assert status == 503 and "cannot keep its tasks" in health["error"]
+        process.rlimit(psutil.RLIMIT_FSIZE, before)
+        assert server.call("/health")[0] == 200 and server.evaluate("refused", sample("refused"))[1]["correctness"]
+
+
+def test_a_damaged_task_ends_as_the_machines_fault_and_can_be_posted_again(tmp_path):
+    with Server(tmp_path) as server:
+        server.evaluate("done", sample("done"))
+        server.post("open", sample("open", holds=True))
+        server.stop(signal.SIGINT)
+        with closing(sqlite3.connect(server.results / "tasks.sqlite3")) as database, database:
+            database.execute("UPDATE evaluations SET record = substr(record, 9), submission = substr(submission, 9)")
+        server.release("open")
+        server.start()
+        for name, code in (("done", sample("done")), ("open", sample("open", holds=True))):
+            assert "damaged" in server.result(name)["error_message"]
+            assert server.evaluate(name, code)[1]["correctness"]
 
 
 def test_a_full_queue_gets_429_and_old_results_are_forgotten(tmp_path):

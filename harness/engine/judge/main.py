@@ -13,7 +13,7 @@ from harness.engine.judge.context.scheduler_link import SchedulerLink
 from harness.engine.judge.retries import evaluate
 from harness.engine.model.file_use import FileUse
 from harness.engine.model.workspace import Workspace
-from harness.engine.protocol.evaluating import ContextLost, Evaluate, Judged, JudgeFailed
+from harness.engine.protocol.evaluating import ContextLost, Evaluate, JudgeFailed
 from harness.engine.sandbox import Sandbox
 from harness.engine.sandbox.user_files import Shown, granted
 from harness.errors import HarnessError
@@ -36,7 +36,8 @@ def serve(channel: Channel, server: socket.socket, card: Card, sandbox: Sandbox,
             if card.device == "cpu":
                 memory.limit_memory()
         try:
-            channel.send(Judged(evaluate(context, request, scheduler), scheduler.files_read()))
+            scheduler.begin(request)
+            channel.send(scheduler.judged(evaluate(context, request, scheduler)))
         except BrokenContext as error:
             return channel.send(ContextLost(error.step, str(error)))
         except Exception as error:

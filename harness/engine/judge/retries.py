@@ -1,7 +1,6 @@
 """Judges each workload in turn, and starts one again for as long as that can help."""
 
 import secrets
-import signal
 from contextlib import closing
 from dataclasses import replace
 
@@ -20,6 +19,7 @@ from harness.engine.protocol.evaluating import Evaluate
 from harness.engine.reference import trials
 from harness.engine.reference.precisions import NoTruth
 from harness.record import LOAD, UNKNOWN_WORKLOAD, Failure, Record, Verdict
+from harness.system.child import FROM_OUTSIDE
 
 _NO_ROOM = "the reference does not fit in memory; use a larger machine or smaller sizes"
 
@@ -93,8 +93,8 @@ def _with_retries(attempt: Attempt) -> Record:
 
 
 def should_retry(record: Record, had_caches: bool) -> bool:
-    """A SIGKILL may have come from outside, and a file in its own caches may be damaged."""
-    was_killed = any(failure.signal == signal.SIGKILL for failure in record.failures)
+    """Such a signal may have come from outside, and a file in its own caches may be damaged."""
+    was_killed = any(failure.signal in FROM_OUTSIDE for failure in record.failures)
     return was_killed or (had_caches and record.verdict in (Verdict.RUNTIME_ERROR, Verdict.CRASHED))
 
 

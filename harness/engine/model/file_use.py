@@ -5,8 +5,8 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
@@ -48,17 +48,22 @@ class FileUse:
         new, self._new = self._new, []
         return tuple(found for found in new if found.is_package or os.path.exists(found.name))
 
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """For the harness's own reading."""
+        self._busy.now = True
+        try:
+            yield
+        finally:
+            self._busy.now = False
+
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in ("open", "import", "ctypes.dlopen") or getattr(self._busy, "now", False):
             return
         path = arguments[1] if event == "import" else arguments[0]
         if isinstance(path, str | bytes | os.PathLike) and len(self._seen) < limits.DEPENDENCIES:
-            self._busy.now = True
-            try:
-                with suppress(OSError, ValueError):
-                    self._note(os.path.abspath(os.fsdecode(path)), event == "open" and bool(arguments[2] & _WRITING))
-            finally:
-                self._busy.now = False
+            with self.unseen(), suppress(OSError, ValueError):
+                self._note(os.path.abspath(os.fsdecode(path)), event == "open" and bool(arguments[2] & _WRITING))
 
     def _note(self, path: str, is_written: bool) -> None:
         path = source_from_cache(path) if path.endswith(".pyc") else path

@@ -13,10 +13,10 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from harness.engine.sandbox import system_files, user_files, variables
+from harness.engine.sandbox import system_files, user_files
 from harness.engine.sandbox.user_files import Shown
 from harness.errors import HarnessError
-from harness.system import confinement
+from harness.system import confinement, variables
 from harness.system.confinement import Policy
 from harness.system.confinement.supervisor import Supervisor
 from harness.system.paths import is_within, with_links
@@ -62,7 +62,7 @@ class Sandbox:
             return
         if lacking := confinement.missing():
             raise HarnessError(cannot_be_enforced(self.level, lacking))
-        for folder in filter(None, (self.temporary, self._behind_tmp, str(self.libraries), f"{self.caches}/home")):
+        for folder in filter(None, (self.temporary, self._behind_tmp, str(self.libraries))):
             os.makedirs(folder, exist_ok=True)
         os.environ.update({name: str(Path(self.caches, folder)) for name, folder in variables.CACHES.items()})
         os.environ["TMPDIR"] = tempfile.tempdir = self.temporary
@@ -101,6 +101,8 @@ class Sandbox:
     def _home(self, shown: Shown) -> str:
         """It has links to what may be read of the real one. Only its `.cache` lasts."""
         os.mkdir(home := f"{self.scratch}/home")
+        with suppress(FileExistsError):  # as anything that an earlier run has made of it
+            os.mkdir(f"{self.caches}/home")
         os.symlink(f"{self.caches}/home", f"{home}/.cache")
         _link(self.real_home, shown, home)
         return home
@@ -113,7 +115,7 @@ def prepare(named_paths: Sequence[str]) -> None:
     """In the fork server, once for all its children."""
     _named[:] = (path for path in named_paths if os.path.realpath(path) != os.path.realpath(Path.home()))
     system_files.paths()
-    confinement.means()
+    confinement.prepare()
 
 
 def shown_to(level: str, granted: Sequence[str], folders: Sequence[str]) -> Shown:

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.engine.sandbox import variables
 from harness.job import Job
 from harness.record import Record, Verdict
 from harness.settings import Settings
-from harness.system import usage
+from harness.system import usage, variables
 from harness.system.paths import is_within
 
 _DENIED = re.compile("|".join(os.strerror(code) for code in (errno.EACCES, errno.EPERM, errno.EROFS)))

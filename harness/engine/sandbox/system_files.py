@@ -5,7 +5,6 @@ import shutil
 import site
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -13,7 +12,7 @@ from glob import escape, glob
 from pathlib import Path
 
 from harness.build import toolchain
-from harness.system.paths import PACKAGE, cache_dir, is_within, with_links
+from harness.system.paths import PACKAGE, cache_dir, is_within, temporary_dir, with_links
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "dxg")
 _SYSTEM = (
@@ -62,7 +61,7 @@ def paths() -> tuple[str, ...]:
     """The caller's own folders are cut out too, as where a project lies in /usr/src."""
     roots = [*_SYSTEM, *(path for name in _IN_ETC for path in glob(f"/etc/{name}")), *_python(), *_tools()]
     chains = [with_links(root) for root in roots if os.path.isabs(root) and os.path.exists(root)]
-    own = [os.path.realpath(folder) for folder in (".", tempfile.gettempdir())]
+    own = [os.path.realpath(folder) for folder in (".", temporary_dir())]
     real = {chain[-1] for chain in chains} - {"/", os.path.realpath(Path.home()), *own}
     found = {*without(real, [*own, *secrets()]), *(link for chain in chains for link in chain[:-1]), *_STREAMS}
     found |= {*with_links(str(PACKAGE)), *with_links(str(toolchain.torch_root().parent))}

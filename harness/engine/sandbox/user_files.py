@@ -22,7 +22,7 @@ _NEVER = ("/etc", "/proc", "/sys", "/run/secrets")
 _AMONG_RESULTS = re.compile(r"records|sweeps?|results\.csv|leaderboard\..*|eval_\w+\.json|tasks\.sqlite3.*")
 _RECORD = re.compile(r"\d{20}\..*json")
 _SCRATCH = re.compile(rf"{SCRATCH_PREFIX}\w{{8}}")
-_FEW_FOLDERS, _PAUSE_FACTOR = 200, 20  # a search of more is repeated only after so many times its own length
+_FEW_FOLDERS, _PAUSE_FACTOR = 200, 20  # a search of more is checked only after so many times its own length
 _SETTLED_NS = 2 * 10**9  # a folder's time is coarse, and may not show a change that soon follows another
 
 
@@ -42,7 +42,14 @@ class _Listing:
     entries: int  # with the hidden ones; -1 if it cannot be read
 
 
-_searched: dict[str, tuple[float, object, Shown]] = {}  # each will do until that time, while its root has that state
+@dataclass
+class _Search:
+    shown: Shown
+    states: dict[str, object]  # of the folders that it has looked through, the root first
+    trusted_until: float = 0.0  # so long, only the root's state is compared
+
+
+_searches: dict[str, _Search] = {}
 
 
 def granted(paths: Iterable[str]) -> Shown:
@@ -66,6 +73,7 @@ def public(roots: Iterable[str]) -> Shown:
     return shown
 
 
+@lru_cache(maxsize=4096)
 def is_the_users(path: str) -> bool:
     """False for what is readable anyway, and for what only a grant makes readable."""
     is_a_device = is_within(path, ["/dev"]) and not is_within(path, [SHM])
@@ -74,24 +82,32 @@ def is_the_users(path: str) -> bool:
 
 def subfolders(folder: str) -> list[str]:
     """Those that are not hidden."""
-    return _visible(folder, is_root=True)[1]
+    return _visible(folder, _settled_state(folder), is_root=True)[1]
 
 
 def _searched_lately(root: str) -> Shown:
-    started, state = time.monotonic(), file_state(root)
-    until, its_state, shown = _searched.get(root, (0.0, None, Shown()))
-    if until < started or its_state != state:
-        shown, folders = _search(root)
-        if folders > _FEW_FOLDERS:
-            _searched[root] = started + _PAUSE_FACTOR * (time.monotonic() - started), state, shown
-    return shown
+    started, search = time.monotonic(), _searches.get(root)
+    if search and search.trusted_until > started and _settled_state(root) == search.states[root]:
+        return search.shown
+    if not search or any(_settled_state(folder) != state for folder, state in search.states.items()):
+        search = _searches[root] = _search(root)
+    if len(search.states) > _FEW_FOLDERS:
+        search.trusted_until = started + _PAUSE_FACTOR * (time.monotonic() - started)
+    return search.shown
 
 
-def _search(root: str) -> tuple[Shown, int]:
-    """With the number of folders that it has looked through."""
+def _settled_state(folder: str) -> object:
+    """One that may still change unnoticed equals no other."""
+    state = file_state(folder)
+    return state if state and time.time_ns() - state[0] > _SETTLED_NS else object()
+
+
+def _search(root: str) -> _Search:
+    states = {}
     order, entries, split = [root], dict[str, list[str]](), set[str]()
     for folder in order:
-        files, folders, is_whole = _visible(folder, is_root=folder == root)
+        states[folder] = _settled_state(folder)
+        files, folders, is_whole = _visible(folder, states[folder], is_root=folder == root)
         reached = folders[: max(0, MOST_FOLDERS - len(order))]
         order += reached
         entries[folder] = [*reached, *files]
@@ -100,19 +116,17 @@ def _search(root: str) -> tuple[Shown, int]:
                 split.add(folder)
                 folder = os.path.dirname(folder)
     if not split:
-        return Shown((root,)), len(order)
+        return _Search(Shown((root,)), states)
     listed = [folder for folder in order if folder in split]
     paths = [path for folder in listed for path in entries[folder] if path not in split]
     if len(paths) > MOST_PATHS:  # most such files are other solutions
         paths.sort(key=lambda path: path.endswith(".py") and os.path.dirname(path) != root)
-    return Shown(tuple(paths[:MOST_PATHS]), (root,)), len(order)
+    return _Search(Shown(tuple(paths[:MOST_PATHS]), (root,)), states)
 
 
-def _visible(folder: str, *, is_root: bool) -> tuple[list[str], list[str], bool]:
+def _visible(folder: str, state: object, *, is_root: bool) -> tuple[list[str], list[str], bool]:
     """Its files, its folders, and whether it has nothing else."""
-    state = file_state(folder)
-    is_settled = state is not None and time.time_ns() - state[0] > _SETTLED_NS
-    listing = (_remembered if is_settled else _listing)(folder, state)
+    listing = (_remembered if isinstance(state, tuple) else _listing)(folder, state)
     hidden = {"results"} if is_root else set()
     if has_results := _holds_results(folder, listing):
         hidden |= {name for name in (*listing.files, *listing.folders) if not is_root or _AMONG_RESULTS.fullmatch(name)}

@@ -47,7 +47,7 @@ def split_off(sandbox: Sandbox, facts: socket.socket, request: StartWorker) -> t
         adopt_orphans()  # so that they stay among those that it may signal
         _lower(resource.RLIMIT_NPROC, usage.machine_tasks() + _MORE_TASKS)
         if allowances and not request.tool:
-            _lower(resource.RLIMIT_FSIZE, max(allowances.values()))
+            _lower(resource.RLIMIT_FSIZE, min(allowances.values()))
         return theirs, handover
     theirs.close()
     handover.close()

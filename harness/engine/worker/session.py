@@ -1,5 +1,6 @@
 """Answers a judge's requests with tensors. It never sees what they should be."""
 
+import errno
 import os
 import socket
 import sys
@@ -55,6 +56,7 @@ from harness.system.line import Line
 from harness.system.processes import stay_on
 from harness.trial import BACKWARD
 
+_KEEPERS_LOOK_S = 0.3  # in which the keeper ends a solution that has filled the disk itself
 _THREAD_GRACE_S = (0.25, 0.05, 0.025)  # how long to wait for a stray thread's late writes: at first, then ever after
 
 
@@ -301,6 +303,8 @@ class Session:
         if self._built_cuda and self._settings.device == "cpu" and self._module and not isinstance(error, CompileError):
             error = self._needs_gpu()
         fault = diagnosis.diagnose(error, self._job.solution, self._module, self._settings.device)
+        if os.strerror(errno.ENOSPC) in fault.message + fault.log:
+            time.sleep(_KEEPERS_LOOK_S)
         message, log = map(self._workspace.with_real_paths, (fault.message, fault.log))
         message += self._workspace.advice(fault, self._job.solution)
         fault = replace(fault, message=message, log=log)

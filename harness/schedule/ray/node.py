@@ -3,7 +3,7 @@
 import os
 import threading
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,7 @@ from harness.schedule.prebuild import prebuild
 from harness.schedule.provenance import versions
 from harness.schedule.task import Task
 from harness.settings import Settings
+from harness.sources.dependencies import TOOL_VARIABLES
 from harness.system.cards import Card, find_cards, gpus
 from harness.system.processes import kill_tree
 
@@ -115,7 +116,9 @@ def judge(portable: PortableTask, builds: Builds) -> Record:
             cache.import_entries(builds.shared)
             cache.import_entries(builds.own, held.enter_context(_own_cache(task)))
         _local.submit(task)
-        return moved(task.future.result(), task.job, portable.job)
+        record = task.future.result()
+        own = record.dependencies and tuple(one for one in record.dependencies if one.name != TOOL_VARIABLES)
+        return moved(replace(record, dependencies=own), task.job, portable.job)  # the caller's variables are others
 
 
 def has_failed() -> bool:

@@ -71,6 +71,13 @@ def covered() -> tuple[str, ...]:
     return () if not found.namespaces else (view.TMP, view.SHM) if found.landlock else ("/",)
 
 
+def prepare() -> None:
+    """Does once what each of this process's children would otherwise do as it is confined."""
+    if not missing():
+        by = means()
+        _filter(by.landlock, by.namespaces, False, by.supervisor)
+
+
 def confine(policy: Policy, handover: socket.socket | None = None, by: Means | None = None) -> None:
     """Call it before the process has a second thread. A `Supervisor` serves the other end of `handover`."""
     by = by or means()
@@ -88,9 +95,11 @@ def confine(policy: Policy, handover: socket.socket | None = None, by: Means | N
     _keep_capabilities(_OVERRIDE_PERMISSIONS * (os.geteuid() == 0) | (_ADMINISTER | _MONITOR) * policy.reads_counters)
     if by.landlock:
         landlock.restrict(by.landlock, writable, policy.readable, policy.listed)
-    rules = calls.rules(by.landlock, has_own_shm=has_view, may_connect=policy.is_tool)
-    listener = seccomp.install(rules, with_listener=bool(handover and by.supervisor))
-    if handover and by.supervisor:
+    is_supervised = handover is not None and by.supervisor
+    listener = seccomp.install(
+        _filter(by.landlock, has_view, policy.is_tool, is_supervised), with_listener=is_supervised
+    )
+    if handover and is_supervised:
         socket.send_fds(handover, [b"."], [listener])
         os.close(listener)
 
@@ -100,7 +109,13 @@ def confine_under_tool(writable: tuple[str, ...]) -> None:
     if abi := landlock.version():
         own = (*writable, "/dev", view.TMP, view.SHM, f"/proc/{os.getpid()}")
         landlock.restrict(abi, own, ["/"], scoped=False)
-    seccomp.install(calls.after_a_tools_start())
+    seccomp.install(seccomp.compiled(calls.after_a_tools_start()))
+
+
+@cache
+def _filter(abi: int, has_view: bool, is_tool: bool, is_supervised: bool) -> bytes:
+    rules = calls.rules(abi, has_own_shm=has_view, may_connect=is_tool)
+    return seccomp.compiled(rules, with_listener=is_supervised)
 
 
 def _capabilities() -> int:
@@ -136,7 +151,7 @@ def _succeeds(attempt: Callable[[], bool]) -> bool:
 def _try_a_listener() -> bool:
     """A process can have only one, and WSL 2 has given every process its own."""
     libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    listener = seccomp.Listener(seccomp.install([], with_listener=True))
+    listener = seccomp.Listener(seccomp.install(seccomp.compiled([]), with_listener=True))
     try:
         listener.give(seccomp.Call(0, 0, "", ()), os.open(os.devnull, os.O_RDONLY), 0)
     except OSError as error:

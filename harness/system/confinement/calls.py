@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 
 from harness.system.confinement import landlock
-from harness.system.confinement.seccomp import Rule
+from harness.system.confinement.seccomp import OWN_PID, Rule
 
 ON_A_PROCESS = {  # with the position of its id, where 0 stands for the caller
     **dict.fromkeys(("prlimit64", "sched_setaffinity", "sched_setscheduler", "sched_setparam", "sched_setattr"), 0),
@@ -43,6 +43,7 @@ _OWNERS_AND_ATTRIBUTES = (
     *(f"{kind}{verb}xattr" for kind in ("", "l", "f") for verb in ("set", "remove")),
 )
 _FILE_SYSTEM_IOCTLS = (0x5800, 0x6600, 0x7600, 0x9400)  # by type; many need no more than a file that is open to read
+_PR_SET_DUMPABLE = 4
 _SET_OWNER = {"fcntl": (8, 15), "ioctl": (0x8901, 0x8902)}  # each has the kernel send SIGIO to a chosen process
 
 
@@ -77,11 +78,12 @@ def _sockets(may_connect: bool) -> Iterator[Rule]:
 
 
 def _processes(abi: int) -> Iterator[Rule]:
+    yield Rule("prctl", 0, when=(_PR_SET_DUMPABLE,), error=0)  # which would hide its files from its limits
     yield Rule("setpriority", 0, unless=(os.PRIO_PROCESS,))
     yield from (Rule(call, position, unless=(0,), asks=True) for call, position in ON_A_PROCESS.items())
     if abi < landlock.SCOPES_SINCE:
         yield Rule("kill", 1, when=(0,), error=None)  # this only asks whether a process exists
-        yield from (Rule(call, 0, unless=(os.getpid(),), asks=True) for call in SIGNALS)
+        yield from (Rule(call, 0, unless=(OWN_PID,), asks=True) for call in SIGNALS)
         yield Rule("pidfd_send_signal", error=errno.ENOSYS)
         yield from (Rule(call, 1, when=commands) for call, commands in _SET_OWNER.items())
 

@@ -37,7 +37,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "fsconfig": (431, 431), "fsmount": (432, 432), "fspick": (433, 433), "openat2": (437, 437),
     "mount_setattr": (442, 442), "quotactl_fd": (443, 443), "fchmodat2": (452, 452), "setxattrat": (463, 463),
     "removexattrat": (466, 466), "open_tree_attr": (467, 467), "file_setattr": (469, 469),
-    "ptrace": (101, 117), "process_vm_writev": (311, 271), "pidfd_getfd": (438, 438),
+    "prctl": (157, 167), "ptrace": (101, 117), "process_vm_writev": (311, 271), "pidfd_getfd": (438, 438),
 }  # fmt: skip
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # the column above, and the audit code
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -45,6 +45,7 @@ _ALLOW, _NOTIFY, _ERRNO, _FIRST_X32_CALL = 0x7FFF0000, 0x7FC00000, 0x00050000, 0
 _PR_GET_SECCOMP, _SET_FILTER, _ALL_THREADS, _NEW_LISTENER = 21, 1, 1, 8
 _KEEP_SPECULATION = 4  # or Linux before 5.16 turns on mitigations that slow the solution, and not the reference
 _RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+OWN_PID = 0x7EDCBA98  # in a rule, it stands for the id of the process that installs the filter
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 
 
@@ -75,9 +76,9 @@ def is_available() -> bool:
     return platform.machine() in _MACHINES and libc.prctl(_PR_GET_SECCOMP, 0, 0, 0, 0) >= 0
 
 
-def install(rules: Iterable[Rule], *, with_listener: bool = False) -> int:
+def install(program: bytes, *, with_listener: bool = False) -> int:
     """Applies to this process and all that it starts, and cannot be undone. Returns the listener's descriptor."""
-    program = _compiled(rules, with_listener)
+    program = program.replace(struct.pack("I", OWN_PID), struct.pack("I", os.getpid()))
     steps = ctypes.create_string_buffer(program, len(program))
     number, flags = _number("seccomp"), _NEW_LISTENER if with_listener else _ALL_THREADS
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
@@ -120,7 +121,7 @@ def _number(call: str) -> int | None:
     return _NUMBERS[call][_MACHINES[platform.machine()][0]]
 
 
-def _compiled(rules: Iterable[Rule], with_listener: bool) -> bytes:
+def compiled(rules: Iterable[Rule], *, with_listener: bool = False) -> bytes:
     column, machine = _MACHINES[platform.machine()]
     refuse = (_RETURN, 0, 0, _ERRNO | errno.ENOSYS)  # the calls of other instruction sets have other numbers
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, machine), refuse]

@@ -26,6 +26,7 @@ _AT_CWD, _NO_FOLLOW, _LONGEST_PATH = -100, 0x100, 4096
 _THREAD_NAME = re.compile(r"/proc/(?:thread-self|(?P<process>self|\d+)(?:/task/(?P<thread>\d+))?)/comm")
 _SHARED_MEMORY = re.compile(r"/dev/shm/[^/]+")
 _CONNECT_S = 5.0
+_MOST_SHARED = 512  # names, each of which takes one of this process's descriptors
 
 
 class _NotItsOwn(Exception):
@@ -91,11 +92,17 @@ class Supervisor:
             if path not in self._shared:
                 if not flags & os.O_CREAT:
                     return -errno.ENOENT
-                self._shared[path] = memory.memory_file("shm")
+                self._share(path, memory.memory_file("shm"))
             path = f"/proc/self/fd/{self._shared[path]}"
         else:
             raise _NotItsOwn
         return self._listener.give(call, self._open_now(path, flags & (os.O_ACCMODE | os.O_TRUNC)), flags)
+
+    def _share(self, path: str, descriptor: int) -> None:
+        if len(self._shared) >= _MOST_SHARED:
+            os.close(descriptor)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        self._shared[path] = descriptor
 
     def _unlink(self, call: Call) -> int:
         if (path := self._text(call, call.arguments[call.name == "unlinkat"])) not in self._shared:
@@ -112,7 +119,7 @@ class Supervisor:
         if call.name in calls.LINKS and old_path in self._shared and _SHARED_MEMORY.fullmatch(new_path):
             if new_path in self._shared:
                 return -errno.EEXIST
-            self._shared[new_path] = os.dup(self._shared[old_path])
+            self._share(new_path, os.dup(self._shared[old_path]))
             return 0
         (old_at, old_name), (new_at, new_name) = (
             self._place(call, old_at, old_path),

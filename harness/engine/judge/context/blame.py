@@ -1,8 +1,6 @@
 """Turns a worker's fault into a verdict. One that is never scored as a miss needs the judge's own evidence."""
 
 import re
-import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,14 +10,12 @@ from harness.job import CALLABLE, Job
 from harness.record import Verdict
 from harness.sources import back_end_use
 from harness.system import back_ends
-from harness.system.paths import cache_dir
 
 _VERDICTS = {
     Cause.BUILD: Verdict.COMPILE_ERROR,
     Cause.MISSING_HEADERS: Verdict.COMPILE_ERROR,
     Cause.CHEATED: Verdict.INVALID,
 }
-_FULL_DISK_BYTES = 16 << 20
 
 
 def verdict_of(fault: Fault, job: Job, device: str, facts: Sequence[Established]) -> tuple[Verdict, Fault]:
@@ -33,9 +29,6 @@ def verdict_of(fault: Fault, job: Job, device: str, facts: Sequence[Established]
     mentions_cuda = any(re.search(r"cuda|\.cu\b", text, re.IGNORECASE) for text in texts)
     if fault.cause == Cause.NO_GPU and device == "cpu" and (imported or mentions_cuda or job.solution.form == CALLABLE):
         return Verdict.NEEDS_GPU, fault
-    if fault.cause == Cause.MACHINE:
-        if known := next((fact.machine_fault for fact in facts if fact.machine_fault), ""):
-            return Verdict.HARNESS_ERROR, replace(fault, message=known)
-        if min(shutil.disk_usage(folder).free for folder in (cache_dir(), tempfile.gettempdir())) < _FULL_DISK_BYTES:
-            return Verdict.HARNESS_ERROR, fault
+    if fault.cause == Cause.MACHINE and (known := next((f.machine_fault for f in facts if f.machine_fault), "")):
+        return Verdict.HARNESS_ERROR, replace(fault, message=known)
     return _VERDICTS.get(fault.cause, Verdict.RUNTIME_ERROR), fault

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from signal import SIGSTOP
 from statistics import median
 from typing import Any, TypeVar, cast
 
@@ -41,6 +42,7 @@ from harness.settings import Settings
 from harness.system.channel import Garbled
 from harness.system.child import Child, Exit, Gone, Overdue, OverLimit
 from harness.system.line import Line, Signal
+from harness.system.pauses import is_stopped_now
 from harness.system.processes import Descendants
 from harness.trial import Trial
 
@@ -319,7 +321,11 @@ class WorkerClient:
         self._on_slow = None
 
     def _overdue(self, building: bool, waited_s: float) -> Stopped:
+        is_stopped = any(map(is_stopped_now, (self._child.pid, *self.pids())))
         self.end()
+        if is_stopped:
+            message = f"its process was stopped by signal {SIGSTOP.value} until it ran past its limit"
+            return Stopped(Verdict.TIMEOUT, Fault(Cause.RAISED, message, fatal=True), signal=SIGSTOP)
         if building:
             message = f"the build ran past its limit of {self._settings.build_timeout_s:g} s; see --build-timeout"
             return Stopped(Verdict.COMPILE_ERROR, Fault(Cause.BUILD, message, fatal=True))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import translate
+from functools import cache
 
 from harness.settings import Settings
 
@@ -54,6 +55,7 @@ def is_listed(name: str) -> bool:
     return bool((_SESSION.match(name) or _TOOLS.match(name)) and not _DROPPED.match(name))
 
 
+@cache
 def steers_tools(name: str) -> bool:
     return is_listed(name) and not _SESSION.match(name)
 
