@@ -68,9 +68,10 @@ class _Server:
         self._wake.setblocking(False)
         signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        ending: list[int] = []  # to exit at once would leave a scratch folder half removed
+        signal.signal(signal.SIGTERM, lambda number, _: ending.append(number))
         try:
-            while self._step():
+            while not ending and self._step():
                 pass
         finally:
             while children := psutil.Process().children():

@@ -63,8 +63,14 @@ def new_figure(title: str, subtitle: str, height_in: float) -> "Figure":
 
 
 def as_svg(figure: "Figure") -> str:
+    from matplotlib.transforms import Bbox
+
     text = io.StringIO()
     with styled():
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+        for axes in figure.axes:  # the layout's last digits vary from run to run, and the ids are hashed from them
+            axes.set_position(Bbox(axes.get_position().get_points().round(4)))
         metadata = {"Title": figure.get_label(), **dict.fromkeys(("Creator", "Date", "Format", "Type"))}
         figure.savefig(text, format="svg", metadata=metadata)
     return text.getvalue()

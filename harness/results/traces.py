@@ -12,7 +12,7 @@ from typing import Any
 from harness.record import Errors, Record, Trace, Verdict
 from harness.record.means import RANKED_MODES
 from harness.results.excerpt import R
-from harness.results.keys import by_age, newest
+from harness.results.keys import by_age, key_of, newest
 from harness.sources.suites import SOL_EXECBENCH
 from harness.system.paths import write_if_changed
 
@@ -34,9 +34,9 @@ def part(record: Record) -> str:
 
 def write_traces(folder: Path, records: Sequence[R], part_of: Callable[[R], str]) -> None:
     """The newest trace of each solution's present text, for each workload and card. Others' files are left alone."""
-    versions = {record.row: (record.problem_hash, record.solution_hash) for record in newest(records)}
+    versions = {key_of(record): (record.problem_hash, record.solution_hash) for record in newest(records)}
     files = defaultdict[Path, dict[Any, Any]](dict)
-    for record in by_age(r for r in records if versions[r.row] == (r.problem_hash, r.solution_hash)):
+    for record in by_age(r for r in records if versions[key_of(r)] == (r.problem_hash, r.solution_hash)):
         for file, line in json.loads(part_of(record) or "[]"):
             files[folder / FOLDER / file][record.row, record.card, json.dumps(line["workload"])] = line
     for file, by_key in files.items():

@@ -73,16 +73,15 @@ def test_the_labels_hold_backwards_and_beside_another_evaluator():
 
 
 def test_a_retry_from_empty_caches_leaves_those_that_another_evaluation_uses(evaluator, tmp_path):
-    go = tmp_path / "go"
     top = f"""
         import os, pathlib, time
         kept = pathlib.Path(os.environ["TRITON_CACHE_DIR"], {tmp_path.name!r})
         kept.parent.mkdir(exist_ok=True)
         kept.touch()
     """
-    forward = f"""
+    forward = """
         assert x.dtype == torch.float32
-        while not os.path.exists({str(go)!r}):
+        while not kept.with_suffix(".go").exists():
             kept.with_suffix(".in_use").touch()
             time.sleep(0.05)
         assert kept.stat().st_ino == self.inode
@@ -95,5 +94,5 @@ def test_a_retry_from_empty_caches_leaves_those_that_another_evaluation_uses(eva
         waiting = pool.submit(lambda: next(evaluator.run([replace(job, settings=settings)]))[1])
         wait_for(lambda: any(cache_dir().rglob(f"{tmp_path.name}.in_use")))
         assert next(other.run([job]))[1].verdict == "runtime_error"
-        go.touch()
+        next(cache_dir().rglob(f"{tmp_path.name}.in_use")).with_suffix(".go").touch()
         assert waiting.result().verdict == "correct", waiting.result().reason

@@ -57,7 +57,7 @@ def test_the_limits_are_honoured(lay_out, monkeypatch, layout):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert (memory.solution_limit_bytes(Settings()), memory.free_bytes(1.0)) == (GIB, 1.5 * GIB)
-    assert (processes.usable_cores(), launch.environment()["OMP_NUM_THREADS"]) == (1, "1")
+    assert (processes.usable_cores(), launch.environment({})["OMP_NUM_THREADS"]) == (1, "1")
 
 
 def test_no_limit_is_none(lay_out):

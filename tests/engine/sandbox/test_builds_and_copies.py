@@ -172,3 +172,11 @@ def test_a_scratch_folder_goes_with_its_worker(home):
     record = home[1]("print(tempfile.gettempdir())", "auto")
     home[1]("", "auto")
     assert not Path(record.log.splitlines()[-1]).exists()
+
+
+def test_the_last_scratch_folder_goes_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    top = "import tempfile\nfor _ in range(3000):\n    tempfile.mkdtemp()"
+    with Evaluator(Settings(device="cpu", check_only=True)) as evaluator:
+        assert evaluator.evaluate(PROBLEM, solution("return x", top)).verdict == "incorrect"
+    assert not list(tmp_path.glob("kernel-harness-*"))
