@@ -9,17 +9,19 @@ import json
 import runpy
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+import numpy
 import torch
 
 from harness import sizes
 from harness.build import intercept
 from harness.sources import paired
 
-INPUT_SETS, ROUNDS, ROUND_S = 16, 7, 0.02
+INPUT_SETS, ROUNDS, ROUND_S = 16, 9, 0.02
+MODES = ("train", "eval")
 
 
 def call_us(model: torch.nn.Module, inputs: list[Any], calls: int) -> float:
@@ -32,21 +34,21 @@ def call_us(model: torch.nn.Module, inputs: list[Any], calls: int) -> float:
 
 
 @torch.no_grad()
-def times_us(problem_file: str, solution_file: str) -> dict[str, list[float]]:
+def rounds(problem_file: str, solution_file: str) -> Iterator[list[list[float]]]:
+    """Each has, by mode, the microseconds for a call of eager and of the solution."""
     with sizes.steered(sizes.NOMINAL):
         problem = runpy.run_path(problem_file) if problem_file == solution_file else reference(problem_file)
         solution = problem if problem_file == solution_file else runpy.run_path(solution_file)
         models = [kind(*problem["get_init_inputs"]()).cuda() for kind in (problem["Model"], solution["ModelNew"])]
         with torch.device("cuda"):
             inputs = [problem["get_inputs"]() for _ in range(INPUT_SETS)]
-    found = {}
-    for mode in ("train", "eval"):
+    counts = {}
+    for mode in MODES:
         for model in models:
             call_us(model.train(mode == "train"), inputs, INPUT_SETS)
-        counts = [max(INPUT_SETS, round(1e6 * ROUND_S / call_us(model, inputs, INPUT_SETS))) for model in models]
-        rounds = [[call_us(m, inputs, calls) for m, calls in zip(models, counts, strict=True)] for _ in range(ROUNDS)]
-        found[mode] = list(map(median, zip(*rounds, strict=True)))
-    return found
+            counts[mode, model] = max(INPUT_SETS, round(1e6 * ROUND_S / call_us(model, inputs, INPUT_SETS)))
+    for _ in range(ROUNDS):
+        yield [[call_us(m.train(mode == "train"), inputs, counts[mode, m]) for m in models] for mode in MODES]
 
 
 def reference(problem_file: str) -> dict[str, Any]:
@@ -67,5 +69,7 @@ if __name__ == "__main__":
         on_start=lambda: None,
         on_end=lambda _: None,
     )
-    for pair in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-        print(json.dumps(times_us(*pair)), flush=True)
+    # The pairs take turns, so that a busy second on the host spoils one round of each and no median.
+    turns = list(zip(*map(rounds, sys.argv[1::2], sys.argv[2::2]), strict=True))
+    for medians in numpy.median(turns, axis=0).tolist():
+        print(json.dumps(dict(zip(MODES, medians, strict=True))))
