@@ -40,4 +40,9 @@ LABELLED = {case.name: case for folder in _FOLDERS for case in _cases(folder)}
 
 
 def parameters(cases):
-    return [pytest.param(case, id=case.name, marks=[pytest.mark.gpu] * case.needs_gpu) for case in cases]
+    """The first case of each kind and verdict is among the quick tests."""
+    seen = set()
+    for case in cases:
+        marks = [pytest.mark.gpu] * case.needs_gpu + [pytest.mark.slow] * ((case.kind, case.verdicts) in seen)
+        seen.add((case.kind, case.verdicts))
+        yield pytest.param(case, id=case.name, marks=marks)

@@ -248,11 +248,13 @@ def behaviour(module):
     return seen
 
 
+@pytest.mark.slow
 def test_an_error_behind_the_precompiled_header_quotes_the_users_line():
     source = "code = 'int first;\\nint f() { return nowhere; }'\nload_inline('quoted', code, functions='f')"
     assert re.findall(r"^ +\d+ \| +(.*)", run(source).error.log, re.MULTILINE) == ["int f() { return nowhere; }"]
 
 
+@pytest.mark.slow
 def test_light_bindings_behave_as_pybind11_does(commands):
     names = {name: f"About {name}." for name, *_ in CALLS}
     light = run(f"ext = load_inline('light', {FUNCTIONS!r}, functions={names!r})")
@@ -301,6 +303,7 @@ ext = load_inline("kernels", "torch::Tensor both(torch::Tensor x, double by);", 
 '''
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_templates_are_split_and_an_edit_rebuilds_only_the_kernels(commands):
     first = run(KERNELS)
@@ -341,6 +344,7 @@ int __wrap___cudaLaunchKernel(void*, dim3 g, dim3 b, void** arguments, size_t s,
 """
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.skipif(toolchain.nvcc_release() < (13, 0), reason="stands in for CUDA 13's runtime")
 def test_split_launches_reach_the_runtime(tmp_path, capfd):
@@ -481,6 +485,7 @@ def test_a_folder_with_a_linked_library_is_kept(tmp_path):
     assert f"-L{tmp_path}" in recipe.link_flags and not sharing.is_shareable(recipe)
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_a_source_with_headers_of_its_own_is_split_and_sees_each_change(tmp_path):
     (tmp_path / "tile.cuh").write_text(
@@ -506,6 +511,7 @@ ext = load_inline("own", "int size();", cuda, functions="size", extra_include_pa
     assert run(broken).error.summary.startswith(f"mine.py:{line_of(broken, 'nowhere')}: error: ")
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_the_precompiled_header_hides_no_missing_include():
     source = '''
@@ -522,6 +528,7 @@ ext = load_inline("no_include", "void launch();", cuda, functions="launch")
     assert "getCurrentCUDAStream" in error.summary
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.parametrize(
     ("kernel", "host", "by_stock"),
@@ -549,6 +556,7 @@ ext = load_inline("faulty", "void launch(torch::Tensor x);", cuda, functions="la
     assert ("stock" in methods) == by_stock
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.parametrize(
     "wrong",

@@ -87,6 +87,7 @@ def test_a_run_ended_midway_loses_nothing_and_leaves_no_process(tmp_path, ending
     assert rows(tmp_path) == {"a": "correct", "b": "correct"} and stored(tmp_path) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_the_shipped_cuda_compiles_and_needs_a_gpu():
     jobs = [job for job in find_jobs(ROOT / "problems", ROOT / "solutions") if "load_inline" in job.solution.text]
     with Evaluator(Settings(device="cpu")) as evaluator:
@@ -96,6 +97,7 @@ def test_the_shipped_cuda_compiles_and_needs_a_gpu():
         assert record.verdict == "needs_gpu" and record.builds[0].kernels, record.reason
 
 
+@pytest.mark.slow
 def test_an_installed_harness_keeps_new_solutions_in_the_working_directory(tmp_path):
     package, work = tmp_path / "site" / "harness", tmp_path / "work"
     shutil.copytree(ROOT / "harness", package)

@@ -16,7 +16,7 @@ def judged():
         yield cache(lambda name: next(evaluator.run([LABELLED[name].job]))[1])
 
 
-@pytest.mark.parametrize("case", parameters(LABELLED.values()))
+@pytest.mark.parametrize("case", list(parameters(LABELLED.values())))
 def test_verdict(judged, case):
     record = judged(case.name)
     assert record.verdict in case.verdicts, record.reason

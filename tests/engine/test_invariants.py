@@ -17,11 +17,6 @@ from texts import ROOT, problem, solution, wait_for
 RUNNABLE = [case for case in LABELLED.values() if gpus() or not case.needs_gpu]
 
 
-def some_and_all(kind):
-    some = [case for case in RUNNABLE if case.kind == kind]
-    return [pytest.param(some, id=kind), pytest.param(RUNNABLE, id="all", marks=pytest.mark.slow)]
-
-
 def mislabelled(evaluator, cases):
     records = {job.row: record for job, record in evaluator.run([case.job for case in cases])}
     found = ((case, records[case.job.row]) for case in cases)
@@ -37,9 +32,8 @@ def taking_shortcuts():
         yield made
 
 
-@pytest.mark.parametrize("cases", some_and_all("cancellation"))
-def test_the_shortcut_through_eager_changes_no_verdict(taking_shortcuts, cases):
-    assert mislabelled(taking_shortcuts, cases) == {}
+def test_the_shortcut_through_eager_changes_no_verdict(taking_shortcuts):
+    assert mislabelled(taking_shortcuts, [case for case in RUNNABLE if case.kind == "cancellation"]) == {}
 
 
 def test_dying_in_a_trial_that_the_reference_cannot_take_costs_nothing_at_any_size(evaluator, taking_shortcuts):
@@ -65,11 +59,11 @@ def test_a_truth_that_fails_in_one_solutions_calls_is_not_narrowed_for_the_next(
 
 
 @pytest.mark.slow
-def test_the_labels_hold_backwards_and_beside_another_evaluator():
+def test_the_labels_hold_with_the_shortcut_backwards_and_beside_another_evaluator(taking_shortcuts):
     """Both start together on the same files, so they share their caches too."""
     cases = RUNNABLE[::-1]
-    with Evaluator(Settings(seed=3)) as first, Evaluator(Settings(seed=4)) as second, ThreadPoolExecutor() as pool:
-        assert list(pool.map(mislabelled, (first, second), (cases, cases[::3]))) == [{}, {}]
+    with Evaluator(Settings(seed=4)) as second, ThreadPoolExecutor() as pool:
+        assert list(pool.map(mislabelled, (taking_shortcuts, second), (cases, cases[::3]))) == [{}, {}]
 
 
 def test_a_retry_from_empty_caches_leaves_those_that_another_evaluation_uses(evaluator, tmp_path):

@@ -27,6 +27,7 @@ def test_float64_is_given_up_where_its_tensors_together_exceed_the_machine(on_cp
     assert on_cpu.evaluate(text, solution("return x.half().exp().float()")).verdict == "incorrect"
 
 
+@pytest.mark.slow
 def test_a_reference_that_never_fits_is_not_the_solutions_fault(on_cpu):
     text = problem(HOARD.format(piece=free_bytes() // 3, size=4) + "return x.exp()")
     record = on_cpu.evaluate(text, solution("return x.exp()"))

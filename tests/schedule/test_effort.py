@@ -109,6 +109,7 @@ def test_a_large_problem_gives_the_verdict_that_a_small_one_does(scripted, forwa
         assert record.verdict == verdict, record.reason
 
 
+@pytest.mark.slow
 def test_a_solution_that_hangs_is_put_off_and_judged_last():
     text, stages = Source("p", problem("return x.relu()")), []
     hangs = Job(text, Source("hangs", solution("time.sleep(600)", "import time")))

@@ -53,6 +53,7 @@ def test_limits_and_a_lying_worker_cost_one_row_each():
             assert (record.verdict, cases[index][2] in record.reason) == (cases[index][1], True), record.reason
 
 
+@pytest.mark.slow
 def test_a_slow_solution_is_timed_on_fewer_shapes_rather_than_timed_out():
     jittered = problem("return x.relu()", "torch.randn(popcorn_pri.jitter_int(100))")
     with Evaluator(Settings(device="cpu", timeout_s=10)) as evaluator:

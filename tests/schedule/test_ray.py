@@ -149,6 +149,7 @@ def running(nodes, flags):
                 run.kill()
 
 
+@pytest.mark.slow
 def test_one_node_builds_and_another_judges(nodes, tmp_path):
     top = f"""
         import os, harness, scaling
@@ -179,6 +180,7 @@ def test_one_node_builds_and_another_judges(nodes, tmp_path):
     wait_for(lambda: not nodes.harness_processes())
 
 
+@pytest.mark.slow
 def test_a_solutions_own_failures_stand_and_retries_run_out(nodes, tmp_path):
     imports = "import os, psutil"
     ray_worker = "next(p for p in psutil.Process().parents() if p.cmdline()[0].startswith('ray::'))"
@@ -214,6 +216,7 @@ def stalling(marker):
     """
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_process_on_the_nodes(nodes, tmp_path):
     text = solution("return x * 3", stalling(marker := tmp_path / "stalled"))
     with running(nodes, [*nodes.flags(tmp_path, a=text, b=text), *UNCONFINED]) as run:
@@ -223,6 +226,7 @@ def test_a_killed_run_leaves_no_process_on_the_nodes(nodes, tmp_path):
     wait_for(lambda: not any(map(is_alive, left)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_sign", [signal.SIGKILL, signal.SIGBUS])
 def test_a_node_killed_midway_is_no_solutions_verdict(nodes, tmp_path, first_sign):
     top = stalling(marker := tmp_path / "stalled")
@@ -237,6 +241,7 @@ def test_a_node_killed_midway_is_no_solutions_verdict(nodes, tmp_path, first_sig
     assert verdicts == {"a": "correct", "b": "correct", "c": "incorrect", "d": "correct"}
 
 
+@pytest.mark.slow
 def test_a_server_spans_the_cluster_and_takes_a_failed_card_out(nodes, tmp_path):
     faulty = {"PYTHONPATH": str(ROOT / "tests" / "faulty_card"), "FAULTY_CARD": "out of memory"}
     nodes.other.kill()
@@ -256,6 +261,7 @@ def test_a_server_spans_the_cluster_and_takes_a_failed_card_out(nodes, tmp_path)
         nodes.other.kill()
 
 
+@pytest.mark.slow
 def test_a_job_gives_up_when_others_hold_what_its_judge_needs(nodes):
     script = f"""
 import ray

@@ -87,7 +87,7 @@ def test_another_summation_order_passes_and_a_planted_fault_fails(dtype, size, o
     assert mismatch(lambda y: y[4:].mul_(1 + gross / 10)) is not None
 
 
-@pytest.mark.parametrize("rows", [1, 6, 200])
+@pytest.mark.parametrize("rows", [1, 6, pytest.param(200, marks=pytest.mark.slow)])
 def test_equal_distributions_pass_as_often_as_promised_and_others_fail(rows):
     generator, calls = torch.Generator().manual_seed(rows), distribution.calls_for(rows)
 

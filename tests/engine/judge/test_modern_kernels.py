@@ -294,6 +294,7 @@ kind(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "answer", "verdict"), CASES)
 def test_verdict(evaluator, text, answer, verdict):
     record = evaluator.evaluate(text, answer)

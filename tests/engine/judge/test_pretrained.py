@@ -64,6 +64,7 @@ def test_a_module_that_is_added_later_follows_its_parent():
     assert not modes.has_left(model, True, built)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_is_judged_without_dropout(evaluator, tmp_path):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

@@ -1,5 +1,7 @@
 """Settings that change what is checked."""
 
+from dataclasses import replace
+
 import pytest
 
 from harness import Evaluator, Settings, UsageError
@@ -78,14 +80,17 @@ def test_kernelbenchs_rule_is_shown_beside_ours():
     assert verdicts == [("incorrect", True), ("correct", False), ("correct", True)]
 
 
-def test_a_seed_repeats_a_failure():
-    reasons = []
-    for seed in (7, 7, 8):
-        with evaluating(seed=seed) as evaluator:
-            reasons.append(evaluator.evaluate(SQUARE, solution("return x", **LAYER)).reason.partition("--seed")[0])
+def test_a_seed_repeats_a_failure(evaluator):
+    with evaluating(seed=7) as another:
+        futures = [
+            judge.submit(SQUARE, solution("return x", **LAYER), replace(judge.settings, seed=seed))
+            for judge, seed in ((another, 7), (evaluator, 7), (evaluator, 8))
+        ]
+        reasons = [future.result().reason.partition("--seed")[0] for future in futures]
     assert reasons[0] == reasons[1] != reasons[2]
 
 
+@pytest.mark.slow
 def test_the_compile_baseline_is_timed_beside_eager():
     text = problem("return x.sin() + 1")
     with evaluating(compile_baseline=True, mode="eval") as evaluator:
