@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from harness.schedule.kernelbench_api import eval_kernel_against_ref
     from harness.settings import Settings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Evaluator",
     "HarnessError",
