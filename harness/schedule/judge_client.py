@@ -145,8 +145,8 @@ class JudgeClient:
                 judge.send(Evaluate(task.job, task.settings, task.seed, task.order, tuple(self._skipped)))
                 while True:
                     match judge.receive(_FROM_A_JUDGE):
-                        case Slow():
-                            task.on_slow()
+                        case Slow(blocks_card):
+                            task.on_slow(blocks_card)
                         case Stage(text):
                             task.stage(text)
                         case ReferenceAt(now):

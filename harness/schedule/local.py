@@ -49,7 +49,7 @@ class Local:
         self._health = CardHealth(self._server, cards)
         self._backlog: Backlog[Task] = Backlog()
         self._running: dict[Task, JudgeClient] = {}
-        self._slow: set[Task] = set()  # running, and ended as soon as another waits
+        self._slow: dict[Task, bool] = {}  # running; with whether each blocks its card
         self._put_off: set[Task] = set()  # each is put off only once
         self._lock, self._closed = threading.Lock(), False
         self._judging = ThreadPoolExecutor(len(self._judges))
@@ -100,7 +100,7 @@ class Local:
                 self._dispatch()
 
     def _dispatch(self) -> None:
-        """Hands ready tasks to idle judges, and ends the slow ones that others wait for."""
+        """Hands ready tasks to idle judges."""
         self._retest_failed_cards()
         while not self._closed:
             idle = self._usable_judges()
@@ -114,10 +114,15 @@ class Local:
             self._running[task] = judge
             self._judging.submit(self._judge, judge, task)
         if len(self._backlog) > len(self._slow) + len(self._put_off):
-            for task in self._slow - self._put_off:
-                self._put_off.add(task)
-                task.put_off()
-            self._slow.clear()
+            self._put_off_slow_tasks()
+
+    def _put_off_slow_tasks(self) -> None:
+        """To end one wastes its work. So half the judges may keep one that lets the others use the card in between."""
+        kept = [task for task, blocks_card in self._slow.items() if not blocks_card][: len(self._judges) // 2]
+        for task in self._slow.keys() - kept:
+            del self._slow[task]
+            self._put_off.add(task)
+            task.put_off()
 
     def _usable_judges(self) -> list[JudgeClient]:
         return [judge for judge in self._idle if not self._health.is_out(judge.card)]
@@ -138,10 +143,10 @@ class Local:
                 self._idle += judges
                 self._dispatch()
 
-    def _on_slow(self, task: Task) -> None:
+    def _on_slow(self, task: Task, blocks_card: bool) -> None:
         with self._lock:
             if task not in self._put_off:
-                self._slow.add(task)
+                self._slow[task] = blocks_card
                 self._dispatch()
 
     def _judge(self, judge: JudgeClient, task: Task) -> None:
@@ -157,9 +162,9 @@ class Local:
         is_moved = self._should_move_to_another_card(judge, task, outcome)
         with self._lock:
             del self._running[task]
-            self._slow.discard(task)
+            self._slow.pop(task, None)
             runs_again = (task.is_put_off or is_moved) and not task.future.done()
-            task.is_put_off, task.on_slow = False, lambda: None
+            task.is_put_off, task.on_slow = False, lambda blocks_card: None
             if runs_again:
                 judge.abandon()
                 if is_moved:

@@ -45,7 +45,7 @@ class Task:
         self._job, self.settings, self.seed, self.order = job, settings, seed, order
         self.future = Promise()
         self._on_stage = on_stage
-        self.on_slow: Callable[[], None] = lambda: None  # the back end's, called when the solution holds others up
+        self.on_slow: Callable[[bool], None] = lambda blocks_card: None  # the back end's
         self.is_put_off = False
         self.submitted_s = time.monotonic()
         self.failed_cards = 0  # that it has been moved from

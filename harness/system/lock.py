@@ -47,6 +47,10 @@ class Lock:
             os.close(_opened(path))
         return tuple(map(Path, paths))
 
+    @property
+    def is_held(self) -> bool:
+        return self._hold != _Hold.NONE
+
     def shared(self) -> AbstractContextManager[None]:
         return self._as(_Hold.SHARED)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.engine.model import modes, weights
+from harness.engine.model import modes, parallel_draws, weights
 from harness.engine.model.arguments import bound
 from harness.engine.model.seeds import seed_everything
 from harness.settings import PRECISIONS, Settings
@@ -70,7 +70,7 @@ def construct(
     seed_everything(seed)
     with torch.no_grad(), ExitStack() as stack:
         drawn = {} if plain else stack.enter_context(weights.varied_norms(seed))
-        with weights.registrations(presets or {}) as registered, on_host(registered):
+        with weights.registrations(presets or {}) as registered, on_host(registered), parallel_draws.on_all_cores():
             model = bound(factory, arguments)()
         if not isinstance(model, nn.Module):
             raise TypeError(f"{type(model).__name__} must derive from torch.nn.Module")

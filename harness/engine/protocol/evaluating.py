@@ -55,6 +55,8 @@ class ReferenceAt:
 class Slow:
     """The solution has run for long, and is not about to end."""
 
+    blocks_card: bool  # it is in one long call, so no other evaluation can be timed
+
 
 @dataclass(frozen=True)
 class BaselineCell:

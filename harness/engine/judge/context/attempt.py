@@ -14,7 +14,7 @@ from harness.engine.judge.context.scheduler_link import SchedulerLink
 from harness.engine.judge.context.worker_client import WorkerClient
 from harness.engine.judge.context.workload_context import WorkloadContext
 from harness.engine.memory_plan import MemoryPlan
-from harness.engine.protocol.evaluating import Evaluate, Slow
+from harness.engine.protocol.evaluating import Evaluate
 from harness.engine.protocol.starting import Tool
 from harness.job import Job, Source
 from harness.record import LOAD, Failure
@@ -46,7 +46,7 @@ class Attempt:
         if not is_first:
             return WorkerClient(self.access, job, settings, tool=tool)
         return self.handover.take() or WorkerClient(
-            self.access, job, settings, fresh_caches=self.fresh_caches, on_slow=lambda: self.scheduler.report(Slow())
+            self.access, job, settings, fresh_caches=self.fresh_caches, on_slow=self.scheduler.report
         )
 
     def attach(self, worker: WorkerClient, share: float) -> None:

@@ -20,6 +20,7 @@ from harness.engine.model.arguments import Arguments, dtype_name
 from harness.engine.model.call import Call
 from harness.engine.model.outputs import Outline
 from harness.engine.protocol import calling
+from harness.engine.protocol.evaluating import Slow
 from harness.engine.protocol.faults import Cause, Fault
 from harness.engine.protocol.shared_buffer import SharedBuffer
 from harness.engine.protocol.staging import Staging, Window
@@ -64,9 +65,9 @@ class WorkerClient:
         tool: Tool | None = None,
         baseline: str = "",
         fresh_caches: bool = False,
-        on_slow: Callable[[], None] | None = None,
+        on_slow: Callable[[Slow], None] | None = None,
     ) -> None:
-        """`on_slow` is called once, if it has run for long and is not about to end."""
+        """`on_slow` is called if it has run for long and is not about to end."""
         self._access, self._job, self._settings = access, job, settings
         self._tool, self._baseline, self._on_slow = tool, baseline, on_slow
         self._child = Child(
@@ -224,7 +225,7 @@ class WorkerClient:
         self.knows_its_mode = called.knows_its_mode
         ahead_s = min(self._calls_s[1:]) * (_FEWEST_CALLS - len(self._calls_s))  # the others shared the card more
         if len(self._calls_s) > 3 and sum(self._calls_s) > limits.SLOW_S / 2 and ahead_s > limits.SLOW_S:
-            self._say_slow()
+            self._say_slow(blocks_card=False)
         return called.findings
 
     def outlines(self) -> dict[str, Outline]:
@@ -304,7 +305,7 @@ class WorkerClient:
             if self._on_slow and not building and left_s > limits.SLOW_S:
                 with suppress(Overdue):
                     return self._child.receive_or_signal(kinds, limits.SLOW_S, line)
-                self._say_slow()
+                self._say_slow(blocks_card=self._access.lock.is_held)
             return self._child.receive_or_signal(kinds, left_s - (time.monotonic() - started), line)
         except Overdue:
             raise self._overdue(bool(building), time.monotonic() - started) from None
@@ -315,10 +316,9 @@ class WorkerClient:
             elif not self._baseline:  # whose limit is for each request
                 self._running_left_s -= waited_s
 
-    def _say_slow(self) -> None:
+    def _say_slow(self, *, blocks_card: bool) -> None:
         if self._on_slow:
-            self._on_slow()
-        self._on_slow = None
+            self._on_slow(Slow(blocks_card))
 
     def _overdue(self, building: bool, waited_s: float) -> Stopped:
         is_stopped = any(map(is_stopped_now, (self._child.pid, *self.pids())))

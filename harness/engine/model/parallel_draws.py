@@ -1,0 +1,100 @@
+"""Draws a constructor's large random tensors on all cores, with exactly the values that one core would give.
+
+Drawing on the card would be faster still, but gives other values. Three weights drawn in turn would then no longer
+equal one fused weight, and a verdict would depend on the model's size.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial, wraps
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from harness.system.processes import usable_cores
+
+Fill = Callable[..., torch.Tensor]
+
+PART = 1 << 22  # elements; a multiple of the 16 that `normal_` transforms together
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The start of a CPU generator's state, which is a Mersenne Twister's: see ATen/CPUGeneratorImpl.cpp.
+_STATE = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("key", "u8", 624)])
+
+
+@contextmanager
+def on_all_cores() -> Iterator[None]:
+    """For `nn.init` and so for every layer. `torch.randn` stays, since torch keeps tables of its own functions."""
+    with (
+        patch.object(torch.Tensor, "uniform_", _filling(torch.Tensor.uniform_)),
+        patch.object(torch.Tensor, "normal_", _filling(torch.Tensor.normal_)),
+    ):
+        yield
+
+
+def _filling(fill: Fill) -> Fill:
+    @wraps(fill)
+    def fill_in_parts(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not _can_split(tensor, fill):
+            return fill(tensor, *args, **kwargs)
+        generator = kwargs.pop("generator", None) or torch.default_generator
+        _in_parts(lambda part, **own: fill(part, *args, **kwargs, **own), tensor.detach().view(-1), generator, PART)
+        return tensor
+
+    return fill_in_parts
+
+
+def _can_split(tensor: torch.Tensor, fill: Fill) -> bool:
+    """A tracer or a dispatch mode would not see what other threads do."""
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack())
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.numel() >= 2 * PART
+        and (tensor.device.type, tensor.layout) == ("cpu", torch.strided)
+        and tensor.dtype in _DTYPES
+        and tensor.is_contiguous()
+        and not tensor.is_inference()
+        and usable_cores() > 1
+        and splits_exactly(fill, tensor.dtype)
+    )
+
+
+@cache
+def splits_exactly(fill: Fill, dtype: torch.dtype) -> bool:
+    """Tried on a small tensor, since torch does not promise how it uses its generator."""
+    whole, split = torch.empty(2, 2500, dtype=dtype, device="cpu")
+    ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
+    fill(whole, generator=theirs)
+    try:
+        _in_parts(fill, split, ours, 512)
+    except RuntimeError:
+        return False
+    return torch.equal(whole, split) and torch.equal(ours.get_state(), theirs.get_state())
+
+
+def _in_parts(fill: Fill, flat: torch.Tensor, generator: torch.Generator, size: int) -> None:
+    """Each part gets a generator that starts where the part before it will end."""
+    words = size * (2 if flat.dtype == torch.float64 else 1)
+    *parts, last = flat.tensor_split(list(range(size, len(flat) - size + 1, size)))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        filled = []
+        for part in parts:
+            filled.append(pool.submit(partial(fill, part, generator=generator.clone_state())))
+            _skip(generator, words)
+        fill(last, generator=generator)
+    for future in filled:
+        future.result()
+
+
+def _skip(generator: torch.Generator, words: int) -> None:
+    """numpy's Mersenne Twister runs ahead several times as fast as torch's fills a tensor."""
+    state = generator.get_state()
+    fields = state.numpy()[: _STATE.itemsize].view(_STATE)[0]
+    twister, end = np.random.MT19937(), len(fields["key"]) + 1
+    twister.state = {"bit_generator": "MT19937", "state": {"key": fields["key"], "pos": end - fields["left"]}}
+    twister.random_raw(words, output=False)
+    moved = twister.state["state"]
+    fields["key"], fields["next"], fields["left"] = moved["key"], moved["pos"], end - moved["pos"]
+    generator.set_state(state)

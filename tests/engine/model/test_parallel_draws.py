@@ -1,0 +1,88 @@
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from harness import Settings
+from harness.engine.model import parallel_draws
+from harness.engine.model.construct import construct
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@pytest.fixture
+def skips(monkeypatch):
+    """Small tensors are split, and each skip is listed."""
+    made, skip = [], parallel_draws._skip
+    monkeypatch.setattr(parallel_draws, "PART", 1024)
+    monkeypatch.setattr(parallel_draws, "usable_cores", lambda: 3)
+    monkeypatch.setattr(parallel_draws, "_skip", lambda *args: made.append(skip(*args)))
+    return made
+
+
+def both_ways(draw, seed=5):
+    """What `draw` gives by torch alone and in parts, each with the generator's state afterwards."""
+    torch.manual_seed(seed)
+    stock = *draw(), torch.get_rng_state()
+    torch.manual_seed(seed)
+    with parallel_draws.on_all_cores():
+        return stock, (*draw(), torch.get_rng_state())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("count", [2048, 2049, 3071, 624 * 16, 50_007])
+def test_the_values_and_the_generator_are_those_of_one_core(skips, dtype, count):
+    def draw():
+        own = torch.Generator().manual_seed(count)
+        return (
+            nn.Embedding(count, 1, dtype=dtype).weight,
+            torch.randn(3),  # which leaves half a pair of normal numbers behind
+            torch.empty(1, count, dtype=dtype).uniform_(generator=own),
+            torch.empty(count, dtype=dtype).normal_(3, std=0.02),
+            nn.init.kaiming_uniform_(nn.Parameter(torch.empty(count, 2, dtype=dtype))),
+            nn.init.trunc_normal_(torch.empty(count, dtype=dtype)),
+            torch.randn(3),
+            own.get_state(),
+        )
+
+    assert all(map(torch.equal, *both_ways(draw))) and len(skips) >= 4
+
+
+def test_what_cannot_be_split_is_left_to_torch(skips):
+    def draw():
+        with torch.inference_mode():
+            for_inference = torch.empty(9000).normal_()
+        return (
+            torch.empty(90, 100).t().normal_(),
+            torch.empty(9000, dtype=torch.complex64).normal_(),
+            for_inference,
+        )
+
+    assert all(map(torch.equal, *both_ways(draw))) and not skips
+    with parallel_draws.on_all_cores():
+        assert torch.empty(9000, device="meta").normal_().is_meta
+
+
+def test_torchs_errors_are_raised(skips):
+    with parallel_draws.on_all_cores(), pytest.raises(RuntimeError, match="std"):
+        torch.empty(9000).normal_(0, -1)
+
+
+def test_a_torch_that_uses_its_generator_otherwise_is_noticed():
+    def wasteful(tensor, generator):
+        return tensor.uniform_(generator=generator).uniform_(generator=generator)
+
+    assert not parallel_draws.splits_exactly(wasteful, torch.float32)
+
+
+def test_a_fused_weight_equals_its_parts_and_nothing_is_left_behind(skips):
+    def built(*widths):
+        def layers():
+            return nn.Sequential(*(nn.Linear(30, width, bias=False) for width in widths))
+
+        return torch.cat(list(construct(layers, [], 7, Settings(device="cpu")).model.parameters()))
+
+    before = torch.Tensor.uniform_, threading.active_count()
+    assert torch.equal(built(40, 40, 40), built(120)) and skips
+    assert before == (torch.Tensor.uniform_, threading.active_count())
