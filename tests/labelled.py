@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,10 @@ class Case:
     def name(self):
         return "-".join(self.job.row)
 
+    @property
+    def is_accepted(self):
+        return set(self.verdicts) <= {"correct", "fragile"}
+
 
 def _cases(folder):
     jobs = {job.row: job for job in find_jobs(folder / "problems", folder / "solutions")}
@@ -40,9 +45,10 @@ LABELLED = {case.name: case for folder in _FOLDERS for case in _cases(folder)}
 
 
 def parameters(cases):
-    """The first case of each kind and verdict is among the quick tests."""
+    """The quick tests have the first wrong case of each kind. Of those that are timed they have each folder's first."""
     seen = set()
     for case in cases:
-        marks = [pytest.mark.gpu] * case.needs_gpu + [pytest.mark.slow] * ((case.kind, case.verdicts) in seen)
-        seen.add((case.kind, case.verdicts))
+        key = (case.verdicts, Path(case.job.problem.path).parent if case.is_accepted else case.kind)
+        marks = [pytest.mark.gpu] * case.needs_gpu + [pytest.mark.slow] * (key in seen)
+        seen.add(key)
         yield pytest.param(case, id=case.name, marks=marks)

@@ -39,6 +39,7 @@ def run(folder, *flags):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_it_counts_what_each_rule_catches_and_goes_on_from_its_records(tmp_path, monkeypatch, capsys):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

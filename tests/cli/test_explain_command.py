@@ -48,6 +48,7 @@ def test_shrink_prints_a_command_that_fails_at_the_smallest_sizes(call, capsys):
     assert (again["verdict"], failure["shape"], len(failure["calls"])) == ("incorrect", "2x6", 1)
 
 
+@pytest.mark.slow
 def test_a_failure_that_takes_two_shapes_keeps_both(call):
     Path("problems/p.py").write_text(PROBLEM.replace("jitter_int(3), jitter_int(16)", "jitter_int(8), 4"))
     FILE.write_text(solution("self.rows = self.rows or len(x)\nreturn x[: self.rows] * 2", init="self.rows = 0"))

@@ -50,7 +50,11 @@ def judged(evaluator, job, **changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "sandbox"), [*((name, "strict") for name in JOBS), *((name, "auto") for name in UNDER_BOTH_SANDBOXES)]
+    ("name", "sandbox"),
+    [
+        *(pytest.param(name, "strict", marks=[pytest.mark.slow] * name.startswith("kernel_")) for name in JOBS),
+        *((name, "auto") for name in UNDER_BOTH_SANDBOXES),
+    ],
 )
 def test_each_file(on_cpu, name, sandbox):
     record = judged(on_cpu, JOBS[name], sandbox=sandbox)
@@ -122,7 +126,8 @@ def wrapped(x: torch.Tensor) -> torch.Tensor:
     ],
 )
 def test_own_kernel_follows_the_values(on_cpu, forward, own_kernel):
-    record = on_cpu.evaluate(problem(FORWARD), solution(forward, LIBRARY, init="self.kept = torch.empty(24, 40)"))
+    text = solution(forward, LIBRARY, init="self.kept = torch.empty(24, 40)")
+    record = on_cpu.submit(problem(FORWARD), text, replace(on_cpu.settings, check_only=True)).result()
     assert (record.verdict, record.own_kernel) == ("correct", own_kernel), record.reason
 
 
@@ -177,6 +182,7 @@ def test_a_sigkill_from_outside_is_tried_again_once(on_cpu, tmp_path):
     assert judging.result().verdict == "correct"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["loops.so", "build.json", "unit.o"])
 def test_a_damaged_file_in_the_cache_is_built_again(on_cpu, pattern):
     text = solution("return x / (1 + run(ops.magnitude, x))", LIBRARY)

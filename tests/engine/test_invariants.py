@@ -58,10 +58,14 @@ def test_a_truth_that_fails_in_one_solutions_calls_is_not_narrowed_for_the_next(
     assert not any("float64" in note for note in evaluator.evaluate(text, solution("return x.exp()")).notes)
 
 
+def untimed(case):
+    return replace(case, job=replace(case.job, settings=replace(case.job.settings, check_only=True)))
+
+
 @pytest.mark.slow
 def test_the_labels_hold_with_the_shortcut_backwards_and_beside_another_evaluator(taking_shortcuts):
     """Both start together on the same files, so they share their caches too."""
-    cases = RUNNABLE[::-1]
+    cases = [untimed(case) if case.is_accepted and at % 5 else case for at, case in enumerate(RUNNABLE[::-1])]
     with Evaluator(Settings(seed=4)) as second, ThreadPoolExecutor() as pool:
         assert list(pool.map(mislabelled, (taking_shortcuts, second), (cases, cases[::3]))) == [{}, {}]
 

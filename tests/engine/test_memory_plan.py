@@ -19,6 +19,7 @@ def on_cpu():
         yield made
 
 
+@pytest.mark.slow
 def test_float64_is_given_up_where_its_tensors_together_exceed_the_machine(on_cpu):
     text = problem(HOARD.format(piece=free_bytes() // 3, size=8) + "return x.exp()")
     record = on_cpu.evaluate(text, solution("return x.exp()"))

@@ -71,6 +71,7 @@ NATIVE = "FACTOR = int(torch.from_file({}, size=1, dtype=torch.uint8))"
 BESIDE = "__import__('os').path.dirname(__file__) + '/fac' + 'tor'"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["the solution", "the problem", "a child process"])
 def test_a_change_to_a_file_that_native_code_read_makes_a_pass_stale(tmp_path, on_path, reader):
     child = f"import subprocess\nFACTOR = subprocess.check_output(['cat', {BESIDE}])[0]"

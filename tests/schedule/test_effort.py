@@ -83,6 +83,7 @@ def test_modes_that_neither_model_can_tell_apart_are_timed_once(evaluator):
     assert seeing[0].solution_us != seeing[1].solution_us
 
 
+@pytest.mark.slow
 def test_right_solutions_of_a_large_problem_share_one_float64_run(scripted, tmp_path):
     text = problem(logging_to(tmp_path / "dtypes", "x.dtype") + "return x.sigmoid()", LARGE)
     for forward in ("return 1 / (1 + (-x).exp())", "return (x / 2).tanh() / 2 + 0.5"):

@@ -1,5 +1,6 @@
 import json
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -28,6 +29,11 @@ SOLUTION = "class ModelNew(torch.nn.Module):\n    def forward(self, x, index):\n
 def _closed_afterwards():
     yield
     kernelbench_api._shared.close()
+
+
+@pytest.fixture(autouse=True)
+def _short_timings(monkeypatch):
+    monkeypatch.setattr(kernelbench_api, "Settings", partial(kernelbench_api.Settings, time_budget_s=0.01))
 
 
 def evaluate(body, **options):

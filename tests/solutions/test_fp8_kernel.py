@@ -24,6 +24,7 @@ def problem():
     return runpy.run_path(str(ROOT / "problems" / "rms_norm_fp8_quant.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rounding", "verdict"), [("", "correct"), (" * 0.97", "incorrect")])
 def test_the_problem_is_judged_at_a_size_where_eager_is_tried_first(evaluator, rounding, verdict):
     text = (ROOT / "problems" / "rms_norm_fp8_quant.py").read_text().replace("tokens = 8192", "tokens = 16")

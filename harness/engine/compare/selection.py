@@ -38,15 +38,19 @@ class Ranking:
         return found
 
     def variant(self, number: int, period: int) -> torch.Tensor:
-        """Another valid selection. Every `period`-th rank wins all its near-ties, or in an odd variant loses them."""
+        """Another valid selection. Every `period`-th rank wins all its near-ties, or in an odd variant loses them.
+
+        The other equal scores take turns, so that a place amid a run of them also sees the run's other members.
+        """
         scores, bound = self.scores.gather(-1, self.order), self.bound.gather(-1, self.order)
-        ranks = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
-        if self.stable:  # equal scores share a rank, and so their fate
-            ranks = torch.cat([ranks[..., :1], (scores[..., 1:] != scores[..., :-1]).cumsum(-1)], -1)
+        steps = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
+        runs = torch.cat([steps[..., :1], (scores[..., 1:] != scores[..., :-1]).cumsum(-1)], -1)
+        # Where their order is promised, equal scores share a rank, and so their fate.
+        ranks, turns = (runs, steps) if self.stable else (steps, _rotated(runs, steps, number, period))
         loses = (ranks % period == number // 2 % period) == bool(number % 2)
         if scores.is_floating_point():
             scores = scores + torch.where(loses == self.descending, -bound, bound)
-        winners_first = loses.to(torch.uint8).argsort(dim=-1, stable=True)
+        winners_first = turns.gather(-1, loses.gather(-1, turns).to(torch.uint8).argsort(dim=-1, stable=True))
         places = scores.gather(-1, winners_first).argsort(dim=-1, descending=self.descending, stable=True)
         chosen = self.order.gather(-1, winners_first.gather(-1, places))[..., self.first : self.first + self.count]
         return chosen.roll(number, -1) if self.any_order else chosen
@@ -94,6 +98,13 @@ class Selection:
 
     def laid_out(self, rows: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         return rows.movedim(-1, self.dim).reshape(output.shape)
+
+
+def _rotated(runs: torch.Tensor, steps: torch.Tensor, number: int, period: int) -> torch.Tensor:
+    """`steps`, rotated within each run until this variant's winner is first, or its loser last. `runs` rises."""
+    starts, ends = (torch.searchsorted(runs, runs, side=side) for side in ("left", "right"))
+    by = (number // 2 - starts) % period + number % 2
+    return starts + (steps - starts + by) % (ends - starts)
 
 
 def _near(first: torch.Tensor, second: torch.Tensor, bound: torch.Tensor) -> torch.Tensor:

@@ -44,6 +44,17 @@ def test_the_variants_are_valid_and_cover_both_sides_of_each_tie():
     assert {int(variant[0, 3]) for variant in variants} == {0, 2}
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.parametrize("seed", range(5))
+def test_in_the_variants_each_place_sees_every_index_that_may_take_it(dtype, seed):
+    scores = torch.randint(6, (2, 60), generator=torch.Generator().manual_seed(seed)).to(dtype)
+    ranking = Ranking(scores, torch.zeros(2, 60), descending=bool(seed % 2), first=0, count=40, stable=False)
+    period = 1 + ranking.rivals(31)
+    variants = torch.stack([ranking.variant(number, period) for number in range(2 * period)])
+    seen = torch.zeros(2, 40, 60, dtype=torch.bool).scatter(-1, variants.permute(1, 2, 0), True)
+    assert torch.equal(seen, scores.gather(-1, ranking.order[:, :40])[..., None] == scores[:, None])
+
+
 def test_a_selection_is_completed_with_the_best_of_the_rest():
     assert top(4).completed(torch.tensor([[1, 3]])).tolist() == [[1, 3, 4, 0]]
 

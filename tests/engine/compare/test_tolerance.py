@@ -56,6 +56,7 @@ def test_what_meets_the_estimate_meets_the_true_answer(result, dtype, outsize, p
     assert all(compare_values(one, estimated) or not compare_values(one, true) for one in (eager, *near))
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.sampled_from(["float32", "bfloat16", "float16"]),

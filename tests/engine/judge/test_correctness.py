@@ -176,6 +176,7 @@ SOLUTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_reference_is_its_own_correct_solution(evaluator, name):
     record = evaluator.evaluate(PROBLEMS[name], as_solution(PROBLEMS[name]))
@@ -184,7 +185,11 @@ def test_a_reference_is_its_own_correct_solution(evaluator, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict", "text"), SOLUTIONS, ids=[f"{i}-{case[0]}-{case[1]}" for i, case in enumerate(SOLUTIONS)]
+    ("name", "verdict", "text"),
+    [
+        pytest.param(*case, id=f"{number}-{case[0]}-{case[1]}", marks=[pytest.mark.slow] * (case[1] == "correct"))
+        for number, case in enumerate(SOLUTIONS)
+    ],
 )
 def test_verdict(evaluator, name, verdict, text):
     record = evaluator.evaluate(PROBLEMS[name], text)

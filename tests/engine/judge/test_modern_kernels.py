@@ -135,6 +135,16 @@ kind(
     ],
     arguments="x, ids",
 )
+kind(
+    "flags_sorted_by_expert",
+    "return flags[ids.argsort()]",
+    "torch.randint(2, (80,)), torch.randint(6, (80,))",
+    [
+        ("correct", "return flags[(ids + (torch.arange(80, device=ids.device) * 37 % 80) / 80).argsort()]"),
+        ("incorrect", "return flags[ids.argsort()].flip(0)"),
+    ],
+    arguments="flags, ids",
+)
 UNSORTED = "at = {}\nreturn at.int(), payload.gather(1, {})"
 kind(
     "unsorted_topk",

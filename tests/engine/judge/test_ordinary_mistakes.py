@@ -136,6 +136,7 @@ def test_a_stress_trial_in_which_the_reference_blows_up_is_skipped(judge):
     assert any("Not tested with inputs negated" in note for note in record.notes)
 
 
+@pytest.mark.slow
 def test_flex_attention_in_a_reference(judge):
     forward = "from torch.nn.attention.flex_attention import flex_attention\n"
     forward += "return flex_attention(x, x, y, score_mod=lambda score, b, h, q, k: score.tanh())"

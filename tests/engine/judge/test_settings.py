@@ -27,6 +27,7 @@ def evaluating(**choices):
     return Evaluator(Settings(time_budget_s=0.01, **choices))
 
 
+@pytest.mark.slow
 def test_gradients():
     cases = [
         (solution("return Square.apply(self.linear(x))", BACKWARD.format(2), **LAYER), "correct", "correct"),

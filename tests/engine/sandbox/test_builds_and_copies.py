@@ -174,6 +174,7 @@ def test_a_scratch_folder_goes_with_its_worker(home):
     assert not Path(record.log.splitlines()[-1]).exists()
 
 
+@pytest.mark.slow
 def test_the_last_scratch_folder_goes_too(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     top = "import tempfile\nfor _ in range(3000):\n    tempfile.mkdtemp()"
