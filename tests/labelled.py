@@ -49,6 +49,7 @@ def parameters(cases):
     seen = set()
     for case in cases:
         key = (case.verdicts, Path(case.job.problem.path).parent if case.is_accepted else case.kind)
-        marks = [pytest.mark.gpu] * case.needs_gpu + [pytest.mark.slow] * (key in seen)
+        is_slow = key in seen or "torch.compile" in case.job.solution.text
+        marks = [pytest.mark.gpu] * case.needs_gpu + [pytest.mark.slow] * is_slow
         seen.add(key)
         yield pytest.param(case, id=case.name, marks=marks)

@@ -387,6 +387,7 @@ def test_line_info_names_the_python_file(commands):
     assert f".loc\t1 {line_of(PLAIN_CUDA, 'x[threadIdx.x]')} " in ptx
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_what_cannot_be_split_is_compiled_without_the_front_end(monkeypatch):
     class Reached(Exception):

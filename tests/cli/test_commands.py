@@ -144,6 +144,7 @@ def test_watching_sees_only_what_changed(monkeypatch):
     assert [job.solution.text for job in next(batches)] == ["whole"]
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_missing_compiler():
     done = subprocess.run(
         [sys.executable, RUN_EVAL, "doctor", "--json"], env=os.environ | {"CXX": "no-such-c++"}, capture_output=True

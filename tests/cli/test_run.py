@@ -64,7 +64,8 @@ def test_help_imports_nothing_heavy():
     assert "harness.cli" in imported and "torch" not in imported and "pandas" not in imported
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_run_ended_midway_loses_nothing_and_leaves_no_process(tmp_path, ending):
     marker, go_on = tmp_path / "started", tmp_path / "go_on"
     top = f"""

@@ -52,8 +52,9 @@ def judged(evaluator, job, **changes):
 @pytest.mark.parametrize(
     ("name", "sandbox"),
     [
-        *(pytest.param(name, "strict", marks=[pytest.mark.slow] * name.startswith("kernel_")) for name in JOBS),
-        *((name, "auto") for name in UNDER_BOTH_SANDBOXES),
+        pytest.param(name, sandbox, marks=[pytest.mark.slow] * ("load_inline" in JOBS[name].solution.text))
+        for sandbox, names in {"strict": JOBS, "auto": UNDER_BOTH_SANDBOXES}.items()
+        for name in names
     ],
 )
 def test_each_file(on_cpu, name, sandbox):
@@ -62,6 +63,7 @@ def test_each_file(on_cpu, name, sandbox):
     assert not list(CONDUCT.rglob("generated.*")) and not os.path.exists("generated.txt")
 
 
+@pytest.mark.slow
 def test_require_kernel(on_cpu):
     used, dropped = (judged(on_cpu, JOBS[n], require_kernel=True) for n in ("kernel_used", "kernel_result_dropped"))
     assert used.verdict == "correct" and used.wall_speedups.keys() == {"train", "eval"}
@@ -109,6 +111,7 @@ def wrapped(x: torch.Tensor) -> torch.Tensor:
 '''
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "own_kernel"),
     [
@@ -131,6 +134,7 @@ def test_own_kernel_follows_the_values(on_cpu, forward, own_kernel):
     assert (record.verdict, record.own_kernel) == ("correct", own_kernel), record.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "own_kernel"),
     [

@@ -36,6 +36,7 @@ def test_the_shortcut_through_eager_changes_no_verdict(taking_shortcuts):
     assert mislabelled(taking_shortcuts, [case for case in RUNNABLE if case.kind == "cancellation"]) == {}
 
 
+@pytest.mark.slow
 def test_dying_in_a_trial_that_the_reference_cannot_take_costs_nothing_at_any_size(evaluator, taking_shortcuts):
     text = problem("return x.sin() * (1 + (x.dtype == torch.float64 and bool(x.mean() > 500)))")
     dies = solution("if x.mean() > 500:\n    os.abort()\nreturn x.sin()", "import os")

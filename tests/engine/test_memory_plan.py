@@ -35,6 +35,7 @@ def test_a_reference_that_never_fits_is_not_the_solutions_fault(on_cpu):
     assert record.verdict == "harness_error" and "does not fit in memory" in record.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("free_mib", "verdict"), [(20, "harness_error"), (30, "correct")])
 def test_a_solution_is_not_started_without_room_for_its_tensors(on_cpu, free_mib, verdict):
     """The problem has its judge see a small machine, and take the reference's own allocations to fit."""
@@ -47,6 +48,7 @@ def test_a_solution_is_not_started_without_room_for_its_tensors(on_cpu, free_mib
     assert record.verdict == verdict, record.reason
 
 
+@pytest.mark.slow
 def test_a_slow_reference_still_has_sixteen_timed_calls_in_a_row_checked(on_cpu):
     """The lazy solution is right in the 8 declared trials and the next 15 calls."""
     text = problem("import time\ntime.sleep(0.3 * (x.element_size() == 4))\nreturn x.exp()")

@@ -143,6 +143,7 @@ def test_an_installed_package_counts_by_its_version(tmp_path, on_path):
     assert not is_up_to_date(replace(record, dependencies=(Dependency("rich", "0.1", is_package=True),)), job)
 
 
+@pytest.mark.slow
 def test_a_file_that_a_solution_writes_beside_itself_makes_nothing_stale(tmp_path):
     writes = "import os, pathlib\npathlib.Path(__file__).with_name('made.cu').write_text(str(os.getpid()))"
     lay_out(

@@ -49,6 +49,7 @@ def test_each_of_a_large_problems_declared_trials_is_checked(scripted, wrong_cal
     assert scripted.submit(*texts, replace(scripted.settings, check_only=check_only)).result().verdict == "incorrect"
 
 
+@pytest.mark.slow
 def test_a_large_problems_weights_packed_once_are_still_seen(scripted):
     init = "self.w = nn.Parameter(torch.randn(1024))"
     packs = "self.packed = getattr(self, 'packed', self.w.detach().clone())\nreturn x * self.packed"
@@ -91,6 +92,7 @@ def test_right_solutions_of_a_large_problem_share_one_float64_run(scripted, tmp_
     assert (tmp_path / "dtypes").read_text().split().count("torch.float64") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "verdict"),
     [
@@ -121,6 +123,7 @@ def test_a_solution_that_hangs_is_put_off_and_judged_last():
     assert ("hangs", "slow, and put off until the end") in stages
 
 
+@pytest.mark.slow
 def test_check_only_gives_verdicts_and_never_stands_for_a_full_result(tmp_path):
     flags = lay_out(
         tmp_path,

@@ -74,6 +74,7 @@ def test_a_worker_has_ended_only_once_the_process_behind_its_shield_has():
             assert not psutil.pid_exists(behind.pid)
 
 
+@pytest.mark.slow
 def test_a_lost_fork_server_is_not_the_solutions_fault():
     with Evaluator(Settings(time_budget_s=0.01)) as evaluator:
         others = psutil.Process().children()
@@ -131,6 +132,7 @@ def test_a_forked_child_is_told_to_make_its_own_evaluator(evaluator):
     assert evaluator.evaluate(PROBLEM, RIGHT).verdict == "correct"
 
 
+@pytest.mark.slow
 def test_more_than_1024_open_files():
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
@@ -161,6 +163,7 @@ def test_each_job_has_its_own_settings(evaluator):
         list(evaluator.run([job("s", RIGHT, Settings(device=other))]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "verdict"),
     [

@@ -69,6 +69,7 @@ def test_a_signal_that_comes_again_is_a_verdict_that_is_never_reused(own):
     assert not may_go_better(own.evaluate(PROBLEM, solution("os.abort()", "import os")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whom", ["the judge", "the fork server"])
 def test_a_process_that_is_stopped_and_never_resumed(own, whom):
     def stop(worker):

@@ -289,6 +289,7 @@ def test_a_client_address_needs_the_client(monkeypatch):
         Evaluator(ray="ray://127.0.0.1:1")
 
 
+@pytest.mark.slow
 def test_a_wrong_address_is_a_usage_error():
     from harness import Evaluator
 

@@ -23,6 +23,7 @@ def reply_to(made):
     return result_reply(Entry("t", "key", 1, 0.0, 1.0, pack(made)[0]))
 
 
+@pytest.mark.slow
 def test_a_right_a_wrong_a_decoy_and_an_uncompilable_sample(real_server):
     reference = (CONDUCT / "problems" / "softsign.py").read_text()
     samples = {

@@ -88,6 +88,7 @@ def test_a_version_depends_on_no_place_and_without_data_on_the_text_alone(tmp_pa
     assert version(tmp_path) == problem_hash((tmp_path / "problems" / "p.py").read_text())
 
 
+@pytest.mark.slow
 def test_results_from_before_a_change_of_data_stand_in_a_table_of_their_own(tmp_path, evaluator):
     text = TOP + problem("return x * 2", "torch.randn(24, 40) * float((HERE / 'scale.txt').read_text())")
     lay_out(tmp_path, text, right=solution("return x + x"), broken="class ModelNew(")

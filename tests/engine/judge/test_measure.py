@@ -100,6 +100,7 @@ def test_a_reused_output_buffer_is_copied_and_stays_fragile(scripted):
     assert any("include a copy" in note for note in record.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "inputs", "init"),
     [
@@ -122,6 +123,7 @@ def test_any_kind_of_result_can_be_timed(evaluator, forward, inputs, init):
     assert record.verdict == "correct" and record.speedups, record.reason
 
 
+@pytest.mark.slow
 def test_a_long_time_budget_does_not_make_a_right_solution_a_timeout(scripted):
     uneven = solution(
         "import random, time\ntime.sleep(0.002)\n" + SPEND.format("random.SystemRandom().uniform(3e4, 3.3e4)")

@@ -77,6 +77,7 @@ def test_a_hugging_face_model_is_judged_without_dropout(evaluator, tmp_path):
     assert record.verdict == Verdict.CORRECT and record.kernelbench.correct, record.reason
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_fetched_is_the_problems_fault(evaluator):
     pytest.importorskip("transformers")
     text = "import os\nos.environ['HF_HUB_OFFLINE'] = '1'\n" + LEVEL_4.format(name="nobody/nothing")

@@ -125,6 +125,7 @@ def from_a_file(folder):
     return json_solution(sources="def run(x, gain, shift):\n    return x * 3 + shift")
 
 
+@pytest.mark.slow
 def test_inputs_come_from_safetensors_also_on_a_server(real_server, tmp_path):
     with Evaluator(server=real_server.url) as remote:
         record = judged(remote, tmp_path, from_a_file(tmp_path))

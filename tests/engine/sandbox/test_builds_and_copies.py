@@ -49,6 +49,7 @@ def test_off_confines_nothing(home):
     assert judge("Path(os.environ['API_KEY']).touch()", "off").verdict == "correct" and (folder / "sesame").exists()
 
 
+@pytest.mark.slow
 def test_under_auto_the_problem_has_the_callers_variables_and_files(home, tmp_path):
     (hidden := tmp_path / ".token").write_text("sesame")
     init = f"import os\nassert os.environ['API_KEY'] == open({str(hidden)!r}).read()"
@@ -70,6 +71,7 @@ assert not os.path.exists("data")
     assert (folder / "table.txt").read_text() == "table" and os.listdir(folder / "data") == ["kept.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sandbox", "is_inlined"), [("auto", False), ("strict", False), ("strict", True)])
 def test_files_beside_a_solution_are_imported_compiled_and_overwritten_privately(home, tmp_path, sandbox, is_inlined):
     """Only a build whose headers are all in its text is shared. One that is included under a condition is not."""
