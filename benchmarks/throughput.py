@@ -20,6 +20,8 @@ from harness import Evaluator, Settings, Verdict
 from harness.job import Job
 from harness.results.store import Store
 from harness.sources.discover import find_jobs
+from harness.system.cards import Card
+from harness.system.lock import Lock
 
 
 class Stages:
@@ -36,10 +38,26 @@ class Stages:
             self.seconds[before] += time.monotonic() - since
 
 
-def sample_load(uuid: str, percents: list[int], stop: threading.Event) -> None:
-    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    while not stop.wait(0.2):
-        percents.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+def use_of(locks: dict[str, int]) -> str:
+    """What the card is held for now. `locks` has the inodes of its lock for calls and of that for long steps."""
+    rows = [line.split() for line in Path("/proc/locks").read_text().splitlines() if "->" not in line]
+    held = {(name, row[3]) for row in rows for name, inode in locks.items() if row[5].endswith(f":{inode}")}
+    uses = {
+        ("calls", "WRITE"): "timing",
+        ("long", "WRITE"): "checks, while a timing waits for them",
+        ("long", "READ"): "starting CUDA contexts, with any checks",
+        ("calls", "READ"): "checks",
+    }
+    return next((use for hold, use in uses.items() if hold in held), "nothing")
+
+
+def sample_card(card: Card, percents: list[int], uses: Counter[str], stop: threading.Event) -> None:
+    _, calls, _, long = Lock(card, "time").files()
+    locks = {"calls": calls.stat().st_ino, "long": long.stat().st_ino}
+    while not stop.wait(0.1):
+        uses[use_of(locks)] += 1
+        if card.uuid:
+            percents.append(pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(card.uuid)).gpu)
 
 
 def main() -> None:
@@ -53,10 +71,9 @@ def main() -> None:
         os.environ.setdefault("HARNESS_CACHE_DIR", folder)
         subprocess.run([sys.executable, "-m", "harness.build.prepare"], check=True)
         stages, verdicts, percents, stop = Stages(), Counter[Verdict](), list[int](), threading.Event()
-        store, started = Store(args.results or Path(folder, "results")), time.monotonic()
+        uses, store, started = Counter[str](), Store(args.results or Path(folder, "results")), time.monotonic()
         with Evaluator(Settings(seed=args.seed)) as evaluator:
-            if evaluator.card.uuid:
-                threading.Thread(target=sample_load, args=(evaluator.card.uuid, percents, stop), daemon=True).start()
+            threading.Thread(target=sample_card, args=(evaluator.card, percents, uses, stop), daemon=True).start()
             for job, record in evaluator.run(find_jobs(args.problems, args.solutions), stages.enter):
                 stages.enter(job, "")
                 store.add(record)
@@ -67,7 +84,10 @@ def main() -> None:
     print(f"{verdicts.total()} solutions in {total_s:.1f} s: {verdicts.total() / total_s * 3600:.0f} an hour")
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
     if percents:
-        print(f"The card was busy for {fmean(percents):.0f}% of that, and timing for {stages.seconds['timing']:.1f} s.")
+        print(f"The card was busy for {fmean(percents):.0f}% of that.")
+    print("Seconds for which the card was held for:")
+    for use, samples in uses.most_common():
+        print(f"{total_s * samples / uses.total():8.1f}  {use}")
     print("Seconds in each stage, summed over the evaluations:")
     for stage, seconds in sorted(stages.seconds.items(), key=lambda item: -item[1]):
         print(f"{seconds:8.1f}  {stage}")

@@ -17,7 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _cache = pytest.StashKey[tempfile.TemporaryDirectory]()
-_LONG_FILES = {"test_cases.py", "test_intercept.py", "test_invariants.py", "test_ray.py", "test_run.py"}
+_LONG_FILES = {"test_cases.py", "test_conduct.py", "test_invariants.py", "test_ray.py", "test_routes.py", "test_run.py"}
 
 
 def pytest_configure(config):
