@@ -40,13 +40,14 @@ class Ranking:
     def variant(self, number: int, period: int) -> torch.Tensor:
         """Another valid selection. Every `period`-th rank wins all its near-ties, or in an odd variant loses them.
 
-        The other equal scores take turns, so that a place amid a run of them also sees the run's other members.
+        A winner takes the equal scores behind it along, so that each place in their run sees all its members. A loser
+        goes alone, so that a run whose payload repeats itself still shows as one.
         """
         scores, bound = self.scores.gather(-1, self.order), self.bound.gather(-1, self.order)
         steps = torch.arange(scores.shape[-1], device=scores.device).expand(scores.shape)
         runs = torch.cat([steps[..., :1], (scores[..., 1:] != scores[..., :-1]).cumsum(-1)], -1)
-        # Where their order is promised, equal scores share a rank, and so their fate.
-        ranks, turns = (runs, steps) if self.stable else (steps, _rotated(runs, steps, number, period))
+        ranks = runs if self.stable else steps  # equal scores then share a rank, and so their fate
+        turns = steps if self.stable or number % 2 else _rotated(runs, steps, number // 2, period)
         loses = (ranks % period == number // 2 % period) == bool(number % 2)
         if scores.is_floating_point():
             scores = scores + torch.where(loses == self.descending, -bound, bound)
@@ -100,11 +101,10 @@ class Selection:
         return rows.movedim(-1, self.dim).reshape(output.shape)
 
 
-def _rotated(runs: torch.Tensor, steps: torch.Tensor, number: int, period: int) -> torch.Tensor:
-    """`steps`, rotated within each run until this variant's winner is first, or its loser last. `runs` rises."""
+def _rotated(runs: torch.Tensor, steps: torch.Tensor, winner: int, period: int) -> torch.Tensor:
+    """`steps`, rotated within each run until one that is `winner` modulo `period` comes first. `runs` rises."""
     starts, ends = (torch.searchsorted(runs, runs, side=side) for side in ("left", "right"))
-    by = (number // 2 - starts) % period + number % 2
-    return starts + (steps - starts + by) % (ends - starts)
+    return starts + (steps - starts + (winner - starts) % period) % (ends - starts)
 
 
 def _near(first: torch.Tensor, second: torch.Tensor, bound: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,9 @@ import torch
 
 from harness.engine.compare.leeway import Groups, Leeway
 from harness.engine.compare.selection import Ranking
+from harness.engine.compare.values import Expected, compare_values
+from harness.engine.model.outputs import Leaf
+from harness.engine.ties.leeway_finder import LeewayFinder, Variant
 
 SCORES = torch.tensor([[5.0, 9.0, 5.0, 7.0, 7.001, 1.0]])
 
@@ -53,6 +56,22 @@ def test_in_the_variants_each_place_sees_every_index_that_may_take_it(dtype, see
     variants = torch.stack([ranking.variant(number, period) for number in range(2 * period)])
     seen = torch.zeros(2, 40, 60, dtype=torch.bool).scatter(-1, variants.permute(1, 2, 0), True)
     assert torch.equal(seen, scores.gather(-1, ranking.order[:, :40])[..., None] == scores[:, None])
+
+
+@pytest.mark.parametrize("count", [24, 10])
+def test_any_order_of_tied_elements_passes_however_few_values_they_have(count):
+    generator = torch.Generator().manual_seed(count)
+    for _ in range(60):
+        scores, flags = (torch.randint(high, (24,), generator=generator) for high in (6, 2))
+        ranking = Ranking(scores, torch.zeros(24), descending=False, first=0, count=count, stable=False)
+        truth, period = flags[ranking.order[:count]], 1 + ranking.rivals(31)
+        finder = LeewayFinder(truth, reorders=True)
+        for number in range(2 * period):
+            finder.add(Variant(flags[ranking.variant(number, period)], is_typical=False))
+        expected = Expected(Leaf("tensor", truth).outline, truth, leeway=finder.leeway(noise=0))
+        shuffled = (scores + torch.rand(24, generator=generator) / 2).argsort()
+        assert compare_values(flags[shuffled[:count]], expected) is None
+        assert count < 24 or compare_values(torch.ones_like(truth), expected)
 
 
 def test_a_selection_is_completed_with_the_best_of_the_rest():
