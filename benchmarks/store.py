@@ -44,6 +44,7 @@ class Folder:
             (path / "kb" / "level1" / f"{number}_Op.py").write_text(PROBLEM.format(torch="x.relu()"))
         self.mine = self.edit(path / "runs" / "mine" / "level_1_problem_1_sample_0_kernel.py")
         self.command = [sys.executable, str(ROOT / "run_eval.py"), "--problems", "kb", "--solutions", "runs"]
+        self.command += ["--time-budget", "0.01"]  # or the timing would hide what the folder costs
         self.run()
 
     def edit(self, file: Path) -> Path:

@@ -43,7 +43,8 @@ def measure(
         spread = statistics.pooled([statistics.between([times.wall_us for _, times in row]) for _, row in by_mode])
         fewest = _FEWEST_PROCESSES if spent_s < limits.SLOW_S else 2
         most = _MOST_PROCESSES if any(map(_is_host_bound, baseline.cells)) else _ENOUGH_PROCESSES
-        is_spent = spent_s > _BUDGETS_FOR_PROCESSES * effort.budget_s or len(processes) >= most
+        drawing_s = sum(process.cpu_drawing_s for process in processes)
+        is_spent = spent_s + drawing_s > _BUDGETS_FOR_PROCESSES * effort.budget_s or len(processes) >= most
         if len(processes) >= fewest and (is_spent or spread.half_width <= _TIGHT):
             return baseline
 

@@ -77,6 +77,7 @@ class Blocks:
         self._line, self.workers_line = Line.pair()
         self._last: tuple[Cell, BlockTime] | None = None
         self.draw_s = 0.0  # for one call's inputs
+        self.cpu_drawing_s = 0.0  # for all of them on the CPU, where that often takes longer than the calls
 
     def most_calls(self, cell: Cell, held_bytes: int, *, copies_outputs: bool) -> int:
         """As many as the memory has room for."""
@@ -167,6 +168,7 @@ class Blocks:
             draws = iter([*draws] * count)
             self.draw_s = time.monotonic() - started
         self._arena.draw(cell.layout, count, draws)
+        self.cpu_drawing_s += 0.0 if self._on_gpu else time.monotonic() - started
 
     def _clocked(
         self, request: timing.RunBlock, expected_us: float, witness: Witness

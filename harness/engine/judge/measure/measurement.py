@@ -134,7 +134,8 @@ class Measurement:
                 self._sample_in(
                     worker, checker, replace(self._effort.after(self._processes[0]), traced_calls=traced_calls)
                 )
-                self._spent_s, self._next_s = self._spent_s + worker.spent_s, worker.spent_s
+                self._next_s = worker.spent_s + self._processes[-1].cpu_drawing_s
+                self._spent_s += self._next_s
         except Rejected as rejection:
             if is_ready or rejection.verdict in (Verdict.INCORRECT, Verdict.INVALID):
                 raise

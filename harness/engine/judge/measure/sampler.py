@@ -62,6 +62,7 @@ class Samples:
     empty_us: list[float]
     cautions: list[Caution]
     was_witnessed: bool
+    cpu_drawing_s: float  # it counts against the budget for further processes
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Sampler:
             cautions = health.inspect(access.card)
             for cell, samples in zip(cells, found, strict=True) if access.is_gpu and self._effort.traced_calls else ():
                 self._traces(blocks, cell, samples)
-            return Samples(found, empty_us, cautions, blocks.is_witnessed)
+            return Samples(found, empty_us, cautions, blocks.is_witnessed, blocks.cpu_drawing_s)
 
     def _warm_up(self, cell: Cell) -> Findings:
         """A new shape may mean compiling and tuning, which need not keep others off the card."""
