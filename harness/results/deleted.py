@@ -1,7 +1,7 @@
 """Finds the stored results whose solutions have been deleted from the folders that a run covers."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,20 +33,31 @@ def covered_by(jobs: Sequence[Job], targets: Sequence[Path], problems: Path, sol
     return Covered(trees, frozenset(map(Path, found))) if trees or found else None
 
 
-def deleted(stored: Iterable[R], jobs: Sequence[Job], covered: Covered) -> list[R]:
-    present = set(map(key_of_job, jobs))
-    absent = (result for result in stored if result.solution_path and key_of(result) not in present)
+def deleted(stored: Sequence[R], jobs: Sequence[Job], covered: Covered) -> list[R]:
+    present = {key_of_job(job): Path(job.solution.path).parent for job in jobs}
     # A stored path may be relative to another working directory, so it is also tried from above the folders.
     outermost = [*covered.trees, *(f for f in covered.folders if covered.trees.isdisjoint(f.parents))]
     bases = {Path.cwd(), *(parent for folder in outermost for parent in folder.parents)}
-    return [result for result in absent if _is_deleted(result, covered, bases)]
+    # A reused result keeps its path when its folder moves. The others of its run or its folder show where that went.
+    moved = {_home(result): present[key] for result in stored if (key := key_of(result)) in present}
+    moved |= {key.run: folder for key, folder in present.items() if key.run}
+
+    def is_deleted(result: Result) -> bool:
+        if _holds_it(path := Path(result.solution_path), result):
+            return False
+        places = [base / path for base in bases] + (
+            [folder / path.name] if (folder := moved.get(_home(result))) else []
+        )
+        files = [file for place in places if (file := Path(os.path.abspath(place))) in covered]
+        return bool(files) and not any(_holds_it(file, result) for file in files)
+
+    return [
+        result for result in stored if result.solution_path and key_of(result) not in present and is_deleted(result)
+    ]
 
 
-def _is_deleted(result: Result, covered: Covered, bases: Iterable[Path]) -> bool:
-    if _holds_it(Path(result.solution_path), result):
-        return False
-    files = [file for base in bases if (file := Path(os.path.abspath(base / result.solution_path))) in covered]
-    return bool(files) and not any(_holds_it(file, result) for file in files)
+def _home(result: Result) -> str:
+    return key_of(result).run or os.path.dirname(result.solution_path)
 
 
 def _holds_it(file: Path, result: Result) -> bool:

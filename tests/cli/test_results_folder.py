@@ -218,6 +218,23 @@ def test_a_deleted_folder_and_a_deleted_paired_solution_lose_their_rows_from_any
     assert rows("solution") == [("gone",), ("kept",)]
 
 
+def test_a_solution_that_is_deleted_after_its_folder_has_moved_loses_its_row(call, fake, project):
+    shutil.move("solutions", "elsewhere")
+    call("--solutions", "elsewhere")
+    Path("elsewhere/p/gone.py").unlink()
+    call("--solutions", "elsewhere")
+    assert rows("solution") == [("kept",), ("paired",), ("other",)] and len(fake.judged) == 4
+
+
+def test_a_sample_that_is_deleted_after_its_run_has_moved_loses_its_row(call):
+    call(*run_of("old/a", RIGHT, RIGHT))
+    shutil.move("old", "runs")
+    call(*run_of("runs/a"))
+    Path("runs/a/level_1_problem_2_sample_0_kernel.py").unlink()
+    call(*run_of("runs/a", WRONG))
+    assert rows("verdict") == [("incorrect",)]
+
+
 def test_a_selection_or_another_runs_folder_drops_nothing_that_exists_or_lies_elsewhere(call):
     a, b = run_of("kb/runs/a", RIGHT, RIGHT, RIGHT), run_of("runs/b", RIGHT, RIGHT, RIGHT)
     call(*a), call(*b)
