@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import math
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -127,9 +128,11 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(tensor: torch.Tensor) -> list[int]:
-    """Checksums of the whole and of its leading parts, which change with nearly any change of a value."""
-    flat = tensor.reshape(-1)
-    return torch.stack([checksum(flat[: len(flat) // part + 1]) for part in (1, 2, 7)]).tolist()
+    """Checksums of the elements' rows and columns in a square, which nearly any new value or order changes."""
+    flat = bits(tensor.reshape(-1)).flatten()
+    side = math.isqrt(len(flat))
+    square = flat[: side * side].view(side, side)
+    return torch.cat([*(square.sum(axis, dtype=flat.dtype) for axis in (0, 1)), flat[side * side :]]).tolist()
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
