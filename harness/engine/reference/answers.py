@@ -21,7 +21,7 @@ from harness.engine.reference.models import input_leaves
 from harness.engine.reference.operators import Unwritten
 from harness.engine.reference.precisions import Precisions, Runs
 from harness.engine.ties import probes
-from harness.engine.ties.choices import Forced
+from harness.engine.ties.choices import Flipper, Forced
 from harness.engine.ties.leeway_finder import LeewayFinder, Variant
 from harness.trial import Trial
 
@@ -130,29 +130,40 @@ class Solver:
 
     def _with_leeway(self, answer: Answer, runs: Runs, trial: Trial, rewind: Callable[[], None]) -> Answer:
         """Runs the reference again with its near-ties flipped, to see which elements they move, and how far."""
-        assert runs.follower is not None
-        if not (flippers := runs.follower.variants()):
+        follower = runs.follower
+        assert follower is not None
+        if not (flippers := follower.variants()):
             return answer
-        truths = {name: e.truth for name, e in answer.expected.items() if name in runs.own and e.truth is not None}
-        finders = {name: LeewayFinder(truth, reorders=runs.follower.reorders) for name, truth in truths.items()}
-        for flipper in flippers:
-            rewind()
-            for name, leaf in self._precisions.run_variant(answer.inputs, trial, runs, flipper).items():
-                if name in truths and leaf.tensor is not None and leaf.tensor.shape == truths[name].shape:
-                    other = tolerance.in_range(leaf.tensor.to(truths[name].dtype), answer.expected[name].outline.dtype)
-                    finders[name].add(Variant(other, flipper.is_typical))
         expected = dict(answer.expected)
+        truths = {name: e.truth for name, e in expected.items() if name in runs.own and e.truth is not None}
+        noises = {name: e.allowance.rms / 100 if e.allowance else 0.0 for name, e in expected.items()}
+        finders = {n: LeewayFinder(truth, noises[n], reorders=follower.reorders) for n, truth in truths.items()}
+
+        def flip(flippers: list[Flipper]) -> int:
+            """Returns how many elements have moved so far."""
+            for flipper in flippers:
+                rewind()
+                for name, leaf in self._precisions.run_variant(answer.inputs, trial, runs, flipper).items():
+                    if name in truths and leaf.tensor is not None and leaf.tensor.shape == truths[name].shape:
+                        other = tolerance.in_range(leaf.tensor.to(truths[name].dtype), expected[name].outline.dtype)
+                        finders[name].add(Variant(other, flipper.is_typical))
+            return sum(finder.count_moved() for finder in finders.values())
+
+        half = len(flippers) // 2
+        still_spreads = flip(flippers[:half]) < flip(flippers[half:])
+        for name, truth in truths.items():
+            if not is_inexact(truth) and truth.dtype != torch.bool and finders[name].count_moved():
+                expected[name] = replace(expected[name], selection=follower.selection_in(truth))
+        has_indices = any(e.selection for e in expected.values())  # the solution's will decide the ties
+        if follower.has_too_many_ties and still_spreads and not (has_indices or trial.stress):
+            flip(follower.further_variants())
         for name, finder in finders.items():
-            known, truth = expected[name], truths[name]
-            leeway = finder.leeway(noise=known.allowance.rms / 100 if known.allowance else 0.0)
-            if leeway and trial.zeroed and runs.follower.reorders and is_inexact(truth):
+            leeway = finder.leeway()
+            if leeway and trial.zeroed and follower.reorders and is_inexact(truths[name]):
                 # Among equal values no variant shows where a tied one may go. So it only has to stay in range.
-                leeway = Leeway(torch.full_like(leeway.reach, 2 * measure(truth)[0].largest), None, None)
-            holds_indices = leeway and not is_inexact(truth) and truth.dtype != torch.bool
-            selection = runs.follower.selection_in(truth) if holds_indices else None
-            expected[name] = replace(known, leeway=leeway, selection=selection)
-        is_settled = not runs.follower.has_too_many_ties or any(e.selection for e in expected.values())
-        return replace(answer, expected=expected, is_settled=is_settled)
+                leeway = Leeway(torch.full_like(leeway.reach, 2 * measure(truths[name])[0].largest), None, None)
+            expected[name] = replace(expected[name], leeway=leeway)
+        return replace(answer, expected=expected, is_settled=has_indices or not follower.has_too_many_ties)
 
     def _with_alternatives(self, answer: Answer, trial: Trial, rewind: Callable[[], None]) -> Answer:
         """For integer results that no known choice explains, such as a pooling's indices: moves inputs and weights."""

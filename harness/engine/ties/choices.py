@@ -24,7 +24,8 @@ Forced = dict[Key, torch.Tensor]  # the indices that some rankings are to select
 
 _NUDGES = ("up", "down", "typical", "outward", "either way", "either way")  # one for each variant, in turn
 _TYPICAL_NUDGES, _MANY_FLIPS = ("typical", "outward"), 500
-_MOST_RIVALS, _RIVALS_BUDGET = 31, 1 << 22  # each rival costs two runs, so a large ranking gets fewer
+_FIRST_RIVALS, _MOST_RIVALS = 31, 1023
+_RIVALS_BUDGET = 1 << 22  # each rival costs two runs, so a large ranking gets fewer
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,13 @@ class Follower(_ChoiceMode):
         count = max(2 * self.period if self.reorders else 0, len(_NUDGES) if has_thresholds else 0)
         return [Flipper(self._recorder, self.near_ties, number, self.period) for number in range(count)]
 
+    def further_variants(self) -> list["Flipper"]:
+        """`variants` again, for as many rivals as may be followed. None if there are no more."""
+        period, self.has_too_many_ties = self.period, False
+        for key, (ranking, _) in self._rankings.items():
+            self.near_ties[key] = replace(self.near_ties[key], rivals=self._rivals(ranking, _MOST_RIVALS))
+        return self.variants() if self.period > period else []
+
     def selection_in(self, output: torch.Tensor) -> Selection | None:
         """The ranking with ties whose leading indices this integer output holds, if there is one."""
         for position, (key, (ranking, dim)) in enumerate(self._rankings.items()):
@@ -144,11 +152,15 @@ class Follower(_ChoiceMode):
         ranking = choice.ranking(bound.of(scores))
         if ranking.stable and ranking.faults(made.outcome):  # rounding has parted scores that are truly equal
             ranking = replace(ranking, stable=False)
-        most = max(3, min(_MOST_RIVALS, _RIVALS_BUDGET // scores.numel()))
-        if rivals := ranking.rivals(most):
-            self.has_too_many_ties |= rivals == most
+        if rivals := self._rivals(ranking, _FIRST_RIVALS):
             self.near_ties[key] = _NearTies([bound], rivals, ranking.stable)
             self._rankings[key] = replace(ranking, scores=ranking.scores.detach().clone()), choice.dim
+
+    def _rivals(self, ranking: Ranking, most: int) -> int:
+        most = max(3, min(most, _RIVALS_BUDGET // ranking.scores.numel()))
+        rivals = ranking.rivals(most)
+        self.has_too_many_ties |= rivals == most
+        return rivals
 
     def _study_threshold(self, key: Key, choice: Threshold, made: _Made) -> None:
         pairs = zip(made.operands, choice.operands, strict=True)

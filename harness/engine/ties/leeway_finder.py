@@ -23,8 +23,9 @@ class Variant:
 class LeewayFinder:
     """Is fed one leaf's variants."""
 
-    def __init__(self, truth: torch.Tensor, *, reorders: bool) -> None:
-        self._truth = truth
+    def __init__(self, truth: torch.Tensor, noise: float, *, reorders: bool) -> None:
+        """Moves up to `noise` are rounding, as from a sum in another order."""
+        self._truth, self._noise = truth, noise
         self._moves: torch.Tensor | None = None
         self._rms: float | None = None
         axes: Iterable[int] = range(truth.dim()) if reorders and not truth.is_complex() else ()
@@ -43,9 +44,11 @@ class LeewayFinder:
         for axis, cuts in self._cuts.items():  # a run ends where the same values have come so far, in any order
             cuts &= (_hashed(other) - _hashed(truth)).cumsum(axis) == 0
 
-    def leeway(self, noise: float) -> Leeway | None:
-        """Moves up to `noise` are rounding, as from a sum in another order."""
-        if self._moves is None or not (moved := self._moves > noise).any():
+    def count_moved(self) -> int:
+        return 0 if self._moves is None else int((self._moves > self._noise).sum())
+
+    def leeway(self) -> Leeway | None:
+        if self._moves is None or not (moved := self._moves > self._noise).any():
             return None
         finite = self._moves.nan_to_num(0, 0).masked_fill(~moved, 0)
         row_rms = (finite.double().square().sum(-1, keepdim=True) / moved.sum(-1, keepdim=True).clamp(min=1)).sqrt()

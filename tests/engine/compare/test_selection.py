@@ -65,10 +65,10 @@ def test_any_order_of_tied_elements_passes_however_few_values_they_have(count):
         scores, flags = (torch.randint(high, (24,), generator=generator) for high in (6, 2))
         ranking = Ranking(scores, torch.zeros(24), descending=False, first=0, count=count, stable=False)
         truth, period = flags[ranking.order[:count]], 1 + ranking.rivals(31)
-        finder = LeewayFinder(truth, reorders=True)
+        finder = LeewayFinder(truth, 0, reorders=True)
         for number in range(2 * period):
             finder.add(Variant(flags[ranking.variant(number, period)], is_typical=False))
-        expected = Expected(Leaf("tensor", truth).outline, truth, leeway=finder.leeway(noise=0))
+        expected = Expected(Leaf("tensor", truth).outline, truth, leeway=finder.leeway())
         shuffled = (scores + torch.rand(24, generator=generator) / 2).argsort()
         assert compare_values(flags[shuffled[:count]], expected) is None
         assert count < 24 or compare_values(torch.ones_like(truth), expected)

@@ -145,6 +145,29 @@ kind(
     ],
     arguments="flags, ids",
 )
+SHUFFLED = "({0}.double() + torch.arange({1}, device={0}.device) * 37 % {1} * 1e-9)"  # breaks ties in another order
+kind(
+    "rare_flags_in_long_runs",
+    "return flags[ids.argsort()]",
+    "torch.arange(160) % 53 == 0, torch.randint(2, (160,))",
+    [
+        ("correct", f"return flags[{SHUFFLED.format('ids', 160)}.argsort()]"),
+        ("incorrect", "return flags[(-ids).argsort()]"),
+    ],
+    arguments="flags, ids",
+)
+MASK = "return torch.zeros_like(x).scatter(1, {}.topk({}, 1).indices, 1)"
+for name, scores in (("short", 40), ("long", 2)):
+    kind(
+        f"mask_of_{name}_runs",
+        MASK.format("x", 2),
+        f"torch.randint({scores}, (3, 128))",
+        [
+            ("correct", MASK.format(SHUFFLED.format("x", 128), 2)),
+            ("incorrect", MASK.format("x", 3)),
+            ("incorrect", MASK.format("(-x)", 2)),
+        ],
+    )
 UNSORTED = "at = {}\nreturn at.int(), payload.gather(1, {})"
 kind(
     "unsorted_topk",
