@@ -1,7 +1,7 @@
 """Finds the stored results whose solutions have been deleted from the folders that a run covers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,19 +41,16 @@ def deleted(stored: Sequence[R], jobs: Sequence[Job], covered: Covered) -> list[
     # A reused result keeps its path when its folder moves. The others of its run or its folder show where that went.
     moved = {_home(result): present[key] for result in stored if (key := key_of(result)) in present}
     moved |= {key.run: folder for key, folder in present.items() if key.run}
+    absent = (result for result in stored if result.solution_path and key_of(result) not in present)
+    return [result for result in absent if _is_deleted(result, covered, bases, moved.get(_home(result)))]
 
-    def is_deleted(result: Result) -> bool:
-        if _holds_it(path := Path(result.solution_path), result):
-            return False
-        places = [base / path for base in bases] + (
-            [folder / path.name] if (folder := moved.get(_home(result))) else []
-        )
-        files = [file for place in places if (file := Path(os.path.abspath(place))) in covered]
-        return bool(files) and not any(_holds_it(file, result) for file in files)
 
-    return [
-        result for result in stored if result.solution_path and key_of(result) not in present and is_deleted(result)
-    ]
+def _is_deleted(result: Result, covered: Covered, bases: Iterable[Path], moved_to: Path | None) -> bool:
+    if _holds_it(path := Path(result.solution_path), result):
+        return False
+    places = [base / path for base in bases] + ([moved_to / path.name] if moved_to else [])
+    files = [file for place in places if (file := Path(os.path.abspath(place))) in covered]
+    return bool(files) and not any(_holds_it(file, result) for file in files)
 
 
 def _home(result: Result) -> str:

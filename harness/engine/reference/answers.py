@@ -154,7 +154,7 @@ class Solver:
         for name, truth in truths.items():
             if not is_inexact(truth) and truth.dtype != torch.bool and finders[name].count_moved():
                 expected[name] = replace(expected[name], selection=follower.selection_in(truth))
-        has_indices = any(e.selection for e in expected.values())  # the solution's will decide the ties
+        has_indices = any(e.selection for e in expected.values())  # then the solution's indices settle the ties
         if follower.has_too_many_ties and still_spreads and not (has_indices or trial.stress):
             flip(follower.further_variants())
         for name, finder in finders.items():

@@ -129,7 +129,7 @@ class Follower(_ChoiceMode):
         return [Flipper(self._recorder, self.near_ties, number, self.period) for number in range(count)]
 
     def further_variants(self) -> list["Flipper"]:
-        """`variants` again, for as many rivals as may be followed. None if there are no more."""
+        """`variants` again, for as many rivals as may be followed. Empty if there are no more."""
         period, self.has_too_many_ties = self.period, False
         for key, (ranking, _) in self._rankings.items():
             self.near_ties[key] = replace(self.near_ties[key], rivals=self._rivals(ranking, _MOST_RIVALS))
