@@ -11,17 +11,15 @@ from functools import cache, partial, wraps
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 
+from harness.engine.model import twister
 from harness.system.processes import usable_cores
 
 Fill = Callable[..., torch.Tensor]
 
-PART = 1 << 22  # elements; a multiple of the 16 that `normal_` transforms together
+PART = twister.BLOCK << 13  # elements; also a multiple of the 16 that `normal_` transforms together
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# The start of a CPU generator's state, which is a Mersenne Twister's: see ATen/CPUGeneratorImpl.cpp.
-_STATE = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("key", "u8", 624)])
 
 
 @contextmanager
@@ -68,7 +66,7 @@ def splits_exactly(fill: Fill, dtype: torch.dtype) -> bool:
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
     fill(whole, generator=theirs)
     try:
-        _in_parts(fill, split, ours, 512)
+        _in_parts(fill, split, ours, twister.BLOCK)
     except RuntimeError:
         return False
     return torch.equal(whole, split) and torch.equal(ours.get_state(), theirs.get_state())
@@ -76,25 +74,13 @@ def splits_exactly(fill: Fill, dtype: torch.dtype) -> bool:
 
 def _in_parts(fill: Fill, flat: torch.Tensor, generator: torch.Generator, size: int) -> None:
     """Each part gets a generator that starts where the part before it will end."""
-    words = size * (2 if flat.dtype == torch.float64 else 1)
+    blocks = size // twister.BLOCK * (2 if flat.dtype == torch.float64 else 1)
     *parts, last = flat.tensor_split(list(range(size, len(flat) - size + 1, size)))
     with ThreadPoolExecutor(usable_cores()) as pool:
         filled = []
         for part in parts:
             filled.append(pool.submit(partial(fill, part, generator=generator.clone_state())))
-            _skip(generator, words)
+            twister.jump(generator, blocks)
         fill(last, generator=generator)
     for future in filled:
         future.result()
-
-
-def _skip(generator: torch.Generator, words: int) -> None:
-    """numpy's Mersenne Twister runs ahead several times as fast as torch's fills a tensor."""
-    state = generator.get_state()
-    fields = state.numpy()[: _STATE.itemsize].view(_STATE)[0]
-    twister, end = np.random.MT19937(), len(fields["key"]) + 1
-    twister.state = {"bit_generator": "MT19937", "state": {"key": fields["key"], "pos": end - fields["left"]}}
-    twister.random_raw(words, output=False)
-    moved = twister.state["state"]
-    fields["key"], fields["next"], fields["left"] = moved["key"], moved["pos"], end - moved["pos"]
-    generator.set_state(state)

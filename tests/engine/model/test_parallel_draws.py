@@ -5,19 +5,19 @@ import torch
 from torch import nn
 
 from harness import Settings
-from harness.engine.model import parallel_draws
+from harness.engine.model import parallel_draws, twister
 from harness.engine.model.construct import construct
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 @pytest.fixture
-def skips(monkeypatch):
-    """Small tensors are split, and each skip is listed."""
-    made, skip = [], parallel_draws._skip
-    monkeypatch.setattr(parallel_draws, "PART", 1024)
+def jumps(monkeypatch):
+    """Small tensors are split, and each jump is listed."""
+    made, jump = [], twister.jump
+    monkeypatch.setattr(parallel_draws, "PART", twister.BLOCK)
     monkeypatch.setattr(parallel_draws, "usable_cores", lambda: 3)
-    monkeypatch.setattr(parallel_draws, "_skip", lambda *args: made.append(skip(*args)))
+    monkeypatch.setattr(twister, "jump", lambda *args: made.append(jump(*args)))
     return made
 
 
@@ -31,8 +31,8 @@ def both_ways(draw, seed=5):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("count", [2048, 2049, 3071, 624 * 16, 50_007])
-def test_the_values_and_the_generator_are_those_of_one_core(skips, dtype, count):
+@pytest.mark.parametrize("count", [1248, 1249, 1871, 624 * 16, 20_007])
+def test_the_values_and_the_generator_are_those_of_one_core(jumps, dtype, count):
     def draw():
         own = torch.Generator().manual_seed(count)
         return (
@@ -46,10 +46,20 @@ def test_the_values_and_the_generator_are_those_of_one_core(skips, dtype, count)
             own.get_state(),
         )
 
-    assert all(map(torch.equal, *both_ways(draw))) and len(skips) >= 4
+    assert all(map(torch.equal, *both_ways(draw))) and len(jumps) >= 4
 
 
-def test_what_cannot_be_split_is_left_to_torch(skips):
+@pytest.mark.parametrize("blocks", [1, 2, 32, 33, 34, 1000, parallel_draws.PART // twister.BLOCK])
+@pytest.mark.parametrize("drawn_before", [0, 1, 624, 700])
+def test_a_jump_ends_where_drawing_does(blocks, drawn_before):
+    drawing, jumping = (torch.Generator().manual_seed(blocks) for _ in range(2))
+    torch.rand(drawn_before + blocks * twister.BLOCK, generator=drawing)
+    torch.rand(drawn_before, generator=jumping)
+    twister.jump(jumping, blocks)
+    assert torch.equal(*(torch.rand(2000, generator=one) for one in (drawing, jumping)))
+
+
+def test_what_cannot_be_split_is_left_to_torch(jumps):
     def draw():
         with torch.inference_mode():
             for_inference = torch.empty(9000).normal_()
@@ -59,12 +69,12 @@ def test_what_cannot_be_split_is_left_to_torch(skips):
             for_inference,
         )
 
-    assert all(map(torch.equal, *both_ways(draw))) and not skips
+    assert all(map(torch.equal, *both_ways(draw))) and not jumps
     with parallel_draws.on_all_cores():
         assert torch.empty(9000, device="meta").normal_().is_meta
 
 
-def test_torchs_errors_are_raised(skips):
+def test_torchs_errors_are_raised(jumps):
     with parallel_draws.on_all_cores(), pytest.raises(RuntimeError, match="std"):
         torch.empty(9000).normal_(0, -1)
 
@@ -76,7 +86,7 @@ def test_a_torch_that_uses_its_generator_otherwise_is_noticed():
     assert not parallel_draws.splits_exactly(wasteful, torch.float32)
 
 
-def test_a_fused_weight_equals_its_parts_and_nothing_is_left_behind(skips):
+def test_a_fused_weight_equals_its_parts_and_nothing_is_left_behind(jumps):
     def built(*widths):
         def layers():
             return nn.Sequential(*(nn.Linear(30, width, bias=False) for width in widths))
@@ -84,5 +94,5 @@ def test_a_fused_weight_equals_its_parts_and_nothing_is_left_behind(skips):
         return torch.cat(list(construct(layers, [], 7, Settings(device="cpu")).model.parameters()))
 
     before = torch.Tensor.uniform_, threading.active_count()
-    assert torch.equal(built(40, 40, 40), built(120)) and skips
+    assert torch.equal(built(40, 40, 40), built(120)) and jumps
     assert before == (torch.Tensor.uniform_, threading.active_count())
