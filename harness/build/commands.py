@@ -24,7 +24,7 @@ from harness.system.processes import kill_tree, usable_cores
 T = TypeVar("T")
 PolicyFor = Callable[[Path, Sequence[Path]], Policy | None]
 
-_NICENESS = 10
+NICENESS = 10
 _MIN_FREE_BYTES = 16 * 2**20
 _KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXFSZ)
 # Compilers indent the source lines that they quote, and those may say anything.
@@ -82,7 +82,7 @@ class Runner:
             if self._stopped or self.wall_s >= self._timeout_s:
                 raise self._timeout(command, "")
             process = subprocess.Popen(
-                ["nice", "-n", str(_NICENESS), *command] if shutil.which("nice") else command,
+                ["nice", "-n", str(NICENESS), *command] if shutil.which("nice") else command,
                 cwd=folder,
                 env={**os.environ, "LC_ALL": "C", "TMPDIR": str(folder)},  # a killed compiler's files go with it
                 stdin=subprocess.DEVNULL,

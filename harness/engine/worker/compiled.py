@@ -5,9 +5,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
 import wrapt
 
@@ -55,24 +54,22 @@ class Compilers:
             dynamo.callback.on_compile_start(lambda *_: self._enter())
             dynamo.callback.on_compile_end(lambda *_: self._leave())
 
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        if os.getpid() != self._pid:  # a forked helper must not write to the judge's channel
+            yield
+            return
+        self._enter()
+        try:
+            yield
+        finally:
+            self._leave()
+
     def _patch(self, functions: tuple[str, ...], module: ModuleType) -> None:
         for name in functions:
             with contextlib.suppress(AttributeError):
                 owner, attribute, function = wrapt.resolve_path(module, name)
-                setattr(owner, attribute, self._bracketed(function))
-
-    def _bracketed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if os.getpid() != self._pid:  # a forked helper must not write to the judge's channel
-                return function(*args, **kwargs)
-            self._enter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._leave()
-
-        return call
+                setattr(owner, attribute, self.compiling()(function))
 
     def _enter(self) -> None:
         with self._lock:

@@ -44,7 +44,7 @@ from harness.engine.protocol.starting import (
     Proceed,
 )
 from harness.engine.sandbox import Sandbox
-from harness.engine.worker import diagnosis, solution, suite_solution, tamper
+from harness.engine.worker import autotuning, diagnosis, solution, suite_solution, tamper
 from harness.engine.worker.block import Block
 from harness.engine.worker.builds import KeptBuilds
 from harness.engine.worker.compiled import Compilers
@@ -76,6 +76,7 @@ class Session:
         self._compilers = Compilers(
             partial(self._build_started, by_jit=True), partial(self._build_ended, None, by_jit=True)
         )
+        autotuning.compile_ahead(self._compilers.compiling)
         self._mode_reads: ModeReads | None = None
         self._baseline = ""
         self._block: Block | None = None
