@@ -8,6 +8,7 @@ import torch
 from harness.engine.model.arguments import dtype_name
 from harness.settings import Settings
 from harness.system import memory
+from harness.system.cards import Card
 from harness.system.lock import SLOTS
 
 _TRUTH_DTYPES = (torch.float64, torch.float32, None)  # tried in this order; None is the reference's own
@@ -16,7 +17,9 @@ SURVEY_SHARES = (0.2, 1.0)  # tried in turn for a reference whose needs are not 
 _COPIES_OF_WEIGHTS = 4  # while the float64 model is made: the reference's, a copy, and that one at twice the width
 _CONTEXT_BYTES = 1 << 30  # of a worker, with its libraries
 _COPIES_OF_A_CALL = 3  # of its inputs and outputs: the solution's, eager's and the answer's
+_COPIES_BESIDE_AN_ANSWER = 2  # of a call: the estimate that was missed, and the solution's results
 _COPIES_OF_A_STATE = 12  # that come after the first answer: twins of the model, and snapshots of each
+_SECOND_TRY = 2.5  # times the first reservation. To wait for the whole card would stop all other evaluations.
 
 HEAVY_BYTES = 16 << 20  # of a call or a model. From here on, a result close to eager's needs no float64 run,
 HEAVY_FLOPS = 2e9  # and likewise from this much work
@@ -34,7 +37,7 @@ class OutOfMemory(Exception):
     """The judge ran out of memory."""
 
 
-class NeedsWholeCard(Exception):
+class NeedsMoreMemory(Exception):
     """The solution ran out of its share of the card's memory."""
 
 
@@ -77,8 +80,9 @@ class Reservation:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """An evaluation that does not fit starts again: first with the whole card, then with a narrower truth."""
+    """An evaluation that does not fit starts again: with more memory, the whole card, and then a narrower truth."""
 
+    growth: float = 1.0  # of its reservation
     whole_card: bool = False
     given_up: tuple[str, ...] = ()  # why each of the wider dtypes is not used
 
@@ -98,25 +102,31 @@ class MemoryPlan:
         judge, worker = survey_share, 0.0
         if needs is not None and card_bytes:
             growth = 3.2 if needs.is_jittered else 1.1
-            most_bytes = max(needs.truth_bytes, needs.eager_bytes + 2 * needs.call_bytes)
+            most_bytes = max(needs.truth_bytes, needs.eager_bytes) + _COPIES_BESIDE_AN_ANSWER * needs.call_bytes
             judge = (growth * most_bytes + _COPIES_OF_A_STATE * needs.state_bytes + 2 * KEPT_BYTES) / card_bytes
             worker = (growth * 2 * needs.eager_bytes + _CONTEXT_BYTES) / card_bytes
-        slots = math.ceil((judge + worker + _CONTEXT_BYTES / (card_bytes or math.inf)) / _RESERVABLE_SHARE * SLOTS)
-        return Reservation(1.0, 1.0, SLOTS) if self.whole_card or slots >= SLOTS else Reservation(judge, worker, slots)
+        context = _CONTEXT_BYTES / (card_bytes or math.inf)
+        slots = math.ceil((self.growth * (judge + worker) + context) / _RESERVABLE_SHARE * SLOTS)
+        if self.whole_card or slots >= SLOTS:
+            return Reservation(1.0, 1.0, SLOTS)
+        to_fill_them = (slots / SLOTS * _RESERVABLE_SHARE - context) / (judge + worker) if worker else 1.0
+        return Reservation(judge * to_fill_them, worker * to_fill_them, slots)
 
     def can_take_more_of(self, device: str) -> bool:
         return device == "cuda" and not self.whole_card
 
-    def with_whole_card(self) -> "MemoryPlan":
-        return replace(self, whole_card=True)
+    def with_more_memory(self, needs: Needs | None, card_bytes: int) -> "MemoryPlan":
+        grown = replace(self, growth=_SECOND_TRY)
+        leaves_room = needs is not None and grown.reservation(needs, card_bytes).slots < SLOTS
+        return grown if leaves_room and grown != self else replace(self, whole_card=True)
 
     def narrowed(self, why: str) -> "MemoryPlan":
         return replace(self, given_up=(*self.given_up, why))
 
-    def after_running_out(self, device: str) -> "MemoryPlan | None":
+    def after_running_out(self, needs: Needs | None, card: Card) -> "MemoryPlan | None":
         """The plan to try once the judge has run out of memory under this one, or None if none is left."""
-        if self.can_take_more_of(device):
-            return self.with_whole_card()
+        if self.can_take_more_of(card.device):
+            return self.with_more_memory(needs, card.memory_bytes)
         return self.narrowed("it does not fit in memory") if self.truth_dtype else None
 
 

@@ -19,6 +19,7 @@ from harness.system.paths import cache_dir
 SLOTS = 32  # parts of a card's memory that can be reserved
 _YIELD_S = 5.0  # how long a request for many slots lets smaller requests go first
 _WHOLE_CARD_YIELD_S = 20.0  # the same for a request for most of them, since the card idles while it empties
+_BEHIND_MOST_YIELD_S = 120.0  # and while another has most of them: to take the rest then would only leave it unused
 _LINGER_S = 0.5
 
 
@@ -41,7 +42,7 @@ class Lock:
 
     def files(self) -> tuple[Path, ...]:
         """Creates them, for a process that will only be allowed to read."""
-        kinds = ("turn", "lock", "long.turn", "long.lock", *range(SLOTS * self._has_slots))
+        kinds = ("turn", "lock", "long.turn", "long.lock", *["most", *range(SLOTS)] * self._has_slots)
         paths = [f"{self._path}.{kind}" for kind in kinds]
         for path in paths:
             os.close(_opened(path))
@@ -50,6 +51,10 @@ class Lock:
     @property
     def is_held(self) -> bool:
         return self._hold != _Hold.NONE
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self._hold == _Hold.EXCLUSIVE
 
     def shared(self) -> AbstractContextManager[None]:
         return self._as(_Hold.SHARED)
@@ -97,6 +102,7 @@ class Slots:
     def __init__(self, path: str) -> None:
         self._path, self._held = path, dict[int, int]()
         self._held_since = 0.0
+        self._sign_of_most: int | None = None  # a lock, which shows others that it has over half of them
         self._lingering: threading.Timer | None = None
 
     def __len__(self) -> int:
@@ -120,14 +126,29 @@ class Slots:
     def resize(self, count: int) -> None:
         """To grow, it releases its slots and waits. Requests that have waited long are served one at a time."""
         self._keep(count if count <= len(self) else 0)
-        yield_until_s = time.monotonic() + (_WHOLE_CARD_YIELD_S if count > SLOTS // 2 else _YIELD_S)
+        started_s = time.monotonic()
         while len(self) < count:
             with _turnstile(self._path):
-                while not self._take_free_slots(count) and time.monotonic() > yield_until_s:
+                while not self._take_free_slots(count) and time.monotonic() > started_s + self._yield_s(count):
                     time.sleep(0.01)
                 self._keep(count if len(self) == count else 0)
             self._held_since = time.monotonic()
             time.sleep(0.02 * (len(self) < count))
+
+    def grow_at_once(self, count: int) -> bool:
+        """Only if the slots are free and no other request has its turn. Otherwise it keeps those that it has."""
+        before = len(self)
+        if (turnstile := _locked_if_free(f"{self._path}.turn")) is not None:
+            self._keep(count if self._take_free_slots(count) else before)
+            self._held_since = time.monotonic()
+            _unlock(turnstile)
+        return len(self) == count
+
+    def _yield_s(self, count: int) -> float:
+        if (free := _locked_if_free(f"{self._path}.most")) is None:
+            return _BEHIND_MOST_YIELD_S
+        _unlock(free)
+        return _WHOLE_CARD_YIELD_S if count > SLOTS // 2 else _YIELD_S
 
     def _take_free_slots(self, count: int) -> bool:
         for slot in (slot for slot in range(SLOTS) if slot not in self._held and len(self) < count):
@@ -138,6 +159,11 @@ class Slots:
     def _keep(self, count: int) -> None:
         while len(self) > count:
             _unlock(self._held.popitem()[1])
+        if len(self) > SLOTS // 2 and self._sign_of_most is None:
+            self._sign_of_most = _locked(f"{self._path}.most", fcntl.LOCK_SH)
+        elif len(self) <= SLOTS // 2 and self._sign_of_most is not None:
+            _unlock(self._sign_of_most)
+            self._sign_of_most = None
 
 
 @contextlib.contextmanager

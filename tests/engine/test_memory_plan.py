@@ -1,14 +1,20 @@
-"""Problems too large or too slow for the CPU. The large tensors are never written, so they take no real memory."""
+"""Reservations on a card, and problems too large or too slow for the CPU.
+
+The large tensors are never written, so they take no real memory.
+"""
 
 from dataclasses import replace
 
 import pytest
 
 from harness import Evaluator, Settings
+from harness.engine import memory_plan
+from harness.system.lock import SLOTS
 from harness.system.memory import free_bytes
 
 from texts import problem, solution
 
+GIB = 1 << 30
 # Linux grants each of these eight pieces, since each alone would fit.
 HOARD = "held = [torch.empty({piece}, dtype=torch.uint8) for _ in range(8 * (x.element_size() >= {size}))]\n"
 
@@ -75,3 +81,33 @@ return x.exp()"""
     assert greedy.verdict == "correct" and "does not fit in memory" in greedy.notes[0]
     modest = on_cpu.evaluate(text, solution("return x.exp()"))
     assert modest.verdict == "correct" and not any("float64" in note for note in modest.notes)
+
+
+@pytest.mark.parametrize("eager_gib", [0.1, 3, 9, 30, 60])
+def test_a_solution_may_use_at_least_what_the_reference_took(eager_gib):
+    needs = memory_plan.Needs(int(eager_gib * GIB), int(2 * eager_gib * GIB), GIB, False)
+    assert memory_plan.MemoryPlan().reservation(needs, 80 * GIB).worker * 80 >= eager_gib
+
+
+@pytest.mark.parametrize(("weight_gib", "is_whole_card"), [(0, False), (1, False), (4, False), (16, True)])
+def test_a_first_run_has_room_for_the_weights_in_float64(weight_gib, is_whole_card):
+    plan = memory_plan.MemoryPlan()
+    usual = plan.reservation(None, 80 * GIB)
+    roomy = usual.with_room_for(weight_gib * GIB, 80 * GIB)
+    assert (roomy.judge - usual.judge) * 80 >= 3 * weight_gib and (roomy == usual) == (weight_gib == 0)
+    whole = plan.with_more_memory(None, 80 * GIB).reservation(None, 80 * GIB)
+    assert (roomy == whole) == is_whole_card and whole.with_room_for(weight_gib * GIB, 80 * GIB) == whole
+
+
+@pytest.mark.parametrize("eager_gib", [0.01, 0.5, 2, 5, 9, 30])
+def test_each_try_has_more_memory_and_the_whole_card_comes_last(eager_gib):
+    needs = memory_plan.Needs(int(eager_gib * GIB), int(2 * eager_gib * GIB), GIB // 8, False)
+    plans = [memory_plan.MemoryPlan()]
+    while plans[-1].can_take_more_of("cuda"):
+        plans.append(plans[-1].with_more_memory(needs, 80 * GIB))
+    first, *others, last = (plan.reservation(needs, 80 * GIB) for plan in plans)
+    assert last.slots == SLOTS and len(others) == (eager_gib <= 5)
+    for second in others:
+        assert second.judge > 1.5 * first.judge and second.worker > 1.5 * first.worker and second.slots < SLOTS
+    for part in (one for one in (first, *others) if one.slots < SLOTS):
+        assert part.judge + part.worker < part.slots / SLOTS

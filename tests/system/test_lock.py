@@ -108,6 +108,30 @@ def test_a_small_reservation_overtakes_a_large_one_only_for_a_while(locks, monke
     assert (len(large), len(small)) == (SLOTS - 1, 1)
 
 
+def test_a_reservation_that_waits_behind_most_of_the_card_leaves_the_rest_to_small_ones(locks, monkeypatch):
+    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_YIELD_S", 0.0)
+    first, second, small = (locks("memory").slots() for _ in range(3))
+    first.resize(20)
+    waiter = started(lambda: second.resize(20))
+    started(lambda: small.resize(SLOTS - 20)).join(10)
+    assert (len(second), len(small)) == (0, SLOTS - 20)
+    first.resize(0), waiter.join()
+    assert len(second) == 20
+
+
+def test_a_reservation_grows_at_once_only_into_free_slots_that_nobody_waits_for(locks, monkeypatch):
+    monkeypatch.setattr("harness.system.lock._WHOLE_CARD_YIELD_S", 0.0)
+    own, other, whole = (locks("memory").slots() for _ in range(3))
+    own.resize(4), other.resize(16)
+    assert own.grow_at_once(8) and not own.grow_at_once(17) and len(own) == 8
+    waiter = started(lambda: whole.resize(SLOTS))
+    while len(whole) < 8:
+        waiter.join(0.05)
+    other.resize(0)
+    assert not own.grow_at_once(9)
+    own.resize(0), waiter.join()
+
+
 def test_most_of_a_card_is_kept_for_the_next_use_and_given_up_soon_without_one(locks, monkeypatch):
     monkeypatch.setattr("harness.system.lock._LINGER_S", 1.0)
     large, small = (locks("memory").slots() for _ in range(2))

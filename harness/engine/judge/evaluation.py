@@ -191,7 +191,7 @@ class Evaluation:
         card, verdict, failure = self._access.card, rejection.verdict, rejection.failure
         if rejection.cause == Cause.OUT_OF_MEMORY and card.device == "cuda":
             if self._attempt.plan.can_take_more_of(card.device):
-                raise memory_plan.NeedsWholeCard
+                raise memory_plan.NeedsMoreMemory
             worker.end()
             free_bytes, held_bytes = torch.cuda.mem_get_info()[0], torch.cuda.memory_reserved()
             if why := memory_plan.unfair_share(self._workload.needs, card.memory_bytes, free_bytes, held_bytes):
@@ -220,9 +220,7 @@ class Evaluation:
 
     def _tools(self) -> Tools:
         attempt = self._attempt
-        return Tools(
-            attempt.reference(), attempt.solution_worker, self._settings, has_whole_card=attempt.plan.whole_card
-        )
+        return Tools(attempt.reference(), attempt.solution_worker, self._settings, attempt.plan)
 
     def _sanitize(self) -> None:
         verdict = self._record.verdict

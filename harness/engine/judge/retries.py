@@ -13,7 +13,7 @@ from harness.engine.judge.context.reference_guard import ReferenceGuard
 from harness.engine.judge.context.scheduler_link import SchedulerLink
 from harness.engine.judge.evaluation import Evaluation
 from harness.engine.judge.summary import summary
-from harness.engine.memory_plan import MemoryPlan, NeedsWholeCard, OutOfMemory, check_room_on_host
+from harness.engine.memory_plan import MemoryPlan, NeedsMoreMemory, OutOfMemory, check_room_on_host
 from harness.engine.problem.interface import ProblemError
 from harness.engine.protocol.evaluating import Evaluate
 from harness.engine.reference import trials
@@ -55,7 +55,7 @@ def evaluate(context: ProblemContext, request: Evaluate, scheduler: SchedulerLin
 
 def _with_retries(attempt: Attempt) -> Record:
     """What the reference needs by itself is remembered for the next solution. What this solution needs is not."""
-    workload, device, fits_alone = attempt.workload, attempt.access.card.device, False
+    workload, card, fits_alone = attempt.workload, attempt.access.card, False
     while True:
         plan: MemoryPlan | None
         is_the_references, had_all_memory = attempt.plan == workload.plan, False
@@ -72,12 +72,13 @@ def _with_retries(attempt: Attempt) -> Record:
             continue
         except ProblemError as error:
             return _ended(Verdict.PROBLEM_ERROR, str(error))
-        except NeedsWholeCard:
-            plan, is_the_references = attempt.plan.with_whole_card(), False
+        except NeedsMoreMemory:
+            plan, is_the_references = attempt.plan.with_more_memory(workload.needs, card.memory_bytes), False
         except NoTruth as error:
             plan = attempt.plan.narrowed(str(error))
         except OutOfMemory:
-            plan, had_all_memory = attempt.plan.after_running_out(device), not attempt.plan.can_take_more_of(device)
+            plan = attempt.plan.after_running_out(workload.needs, card)
+            had_all_memory = not attempt.plan.can_take_more_of(card.device)
         workload.free_memory()
         if is_the_references and had_all_memory:
             fits_alone = _fits_alone(attempt) and plan is not None

@@ -76,19 +76,3 @@ def test_running_out_with_less_than_a_fair_share_is_not_the_solutions_fault(eage
     needs = memory_plan.Needs(eager_gib * GIB, 0, 0, False)
     why = memory_plan.unfair_share(needs, 80 * GIB, free_gib * GIB, judge_gib * GIB)
     assert re.search(words, why) and bool(why) == bool(words)
-
-
-@pytest.mark.parametrize("eager_gib", [0.1, 3, 9, 30, 60])
-def test_a_solution_may_use_at_least_what_the_reference_took(eager_gib):
-    needs = memory_plan.Needs(int(eager_gib * GIB), int(2 * eager_gib * GIB), GIB, False)
-    assert memory_plan.MemoryPlan().reservation(needs, 80 * GIB).worker * 80 >= eager_gib
-
-
-@pytest.mark.parametrize(("weight_gib", "is_whole_card"), [(0, False), (1, False), (4, False), (16, True)])
-def test_a_first_run_has_room_for_the_weights_in_float64(weight_gib, is_whole_card):
-    plan = memory_plan.MemoryPlan()
-    usual = plan.reservation(None, 80 * GIB)
-    roomy = usual.with_room_for(weight_gib * GIB, 80 * GIB)
-    assert (roomy.judge - usual.judge) * 80 >= 3 * weight_gib and (roomy == usual) == (weight_gib == 0)
-    whole = plan.with_whole_card().reservation(None, 80 * GIB)
-    assert (roomy == whole) == is_whole_card and whole.with_room_for(weight_gib * GIB, 80 * GIB) == whole

@@ -8,6 +8,7 @@ from statistics import median
 import pytest
 
 from harness.results.store import Store
+from harness.system.lock import Lock
 
 from texts import ROOT, lay_out, problem, run_eval, solution
 
@@ -63,6 +64,32 @@ def test_unsteady_times_give_a_wide_interval_and_a_caution(results):
 def test_a_long_call_gets_several_samples_from_each_side(scripted):
     (timing, _) = scripted.evaluate(problem(SPEND.format(300_000)), solution(SPEND.format(100_000))).timings
     assert (timing.speedup.value, len(timing.solution_us), len(timing.eager_processes)) == (3, 6, 3)
+
+
+def test_a_very_long_call_is_sampled_three_times(scripted):
+    (timing, _) = scripted.evaluate(problem(SPEND.format(150_000)), solution(SPEND.format(300_000))).timings
+    assert (timing.speedup.value, timing.processes[0]) == (0.5, 3)
+
+
+def test_others_may_use_the_card_during_long_checks_of_timed_calls(scripted, tmp_path):
+    """The reference notes whether each such check has the card to itself. The first shows how long they take."""
+    log, lock = tmp_path / "log", Lock(scripted.card, "time").files()[1]
+    notes_the_hold = f"""
+import fcntl, traceback
+from harness.engine.judge.measure import sampler
+sampler._LONG_CHECK_S = 0.0
+if any(frame.name == "check_made_call" for frame in traceback.extract_stack()):
+    with open({str(lock)!r}) as lock, open({str(log)!r}, "a") as log:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            print("shared", file=log)
+        except BlockingIOError:
+            print("alone", file=log)
+"""
+    text = problem(notes_the_hold + SPEND.format(100))
+    record = scripted.submit(text, solution(SPEND.format(100)), replace(scripted.settings, mode="eval")).result()
+    first, *others = log.read_text().split()
+    assert (record.verdict, first, set(others)) == ("correct", "alone", {"shared"})
 
 
 def test_a_problems_solutions_share_one_timing_of_eager(scripted):

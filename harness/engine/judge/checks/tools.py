@@ -10,7 +10,7 @@ from harness import sizes
 from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.rejection import Stopped
 from harness.engine.judge.context.worker_client import WorkerClient
-from harness.engine.memory_plan import NeedsWholeCard
+from harness.engine.memory_plan import MemoryPlan, NeedsMoreMemory
 from harness.engine.protocol.faults import Cause
 from harness.engine.protocol.shared_buffer import SharedBuffer
 from harness.engine.protocol.staging import Staging, staging_bytes
@@ -34,11 +34,10 @@ class Tools:
         reference: Reference,
         new_worker: Callable[[Tool | None], WorkerClient],
         settings: Settings,
-        *,
-        has_whole_card: bool,
+        plan: MemoryPlan,
     ) -> None:
         self._reference, self._new_worker, self._settings = reference, new_worker, settings
-        self._has_whole_card = has_whole_card
+        self._plan = plan
 
     def profile(self, tool: Tool, lock: Lock) -> str:
         """The tool's output for one call in each mode at the nominal shape, with the card to itself."""
@@ -82,8 +81,8 @@ class Tools:
             try:
                 self._make_calls(worker, staging, kinds)
             except Stopped as stop:
-                if stop.fault.cause == Cause.OUT_OF_MEMORY and not self._has_whole_card:
-                    raise NeedsWholeCard from None
+                if stop.fault.cause == Cause.OUT_OF_MEMORY and not self._plan.whole_card:
+                    raise NeedsMoreMemory from None
                 if stop.verdict == Verdict.TIMEOUT:
                     raise
                 failure = str(stop)
@@ -96,7 +95,7 @@ class Tools:
     def _make_calls(self, worker: WorkerClient, staging: Staging, kinds: Sequence[str]) -> None:
         models, trials = self._reference.models, self._reference.trials
         worker.load(lineinfo=True)
-        worker.attach(staging, 1.0 if self._has_whole_card else _SHARE)
+        worker.attach(staging, 1.0 if self._plan.whole_card else _SHARE * self._plan.growth)
         worker.construct(models.arguments, models.seed, reference_modes=models.built_modes, autocast=models.autocast)
         for kind in kinds:
             for mode in trials.modes:

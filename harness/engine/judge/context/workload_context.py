@@ -114,7 +114,7 @@ class WorkloadContext:
         self._wanted = reserved
         if count <= len(slots):
             slots.resize(count)
-        else:
+        elif not (self._oracle and slots.grow_at_once(count)):  # which spares building a large model again
             self._drop_a_large_model()
             with self._access.lock.released():
                 slots.resize(count if self._oracle else 0)

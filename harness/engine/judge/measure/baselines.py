@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import groupby
 from statistics import median
 
@@ -36,8 +37,9 @@ def measure(
     while True:
         with start_worker() as worker:
             _construct(reference, worker)
-            processes.append(Sampler(reference, worker, None, effort, random.Random()).sample(cells, access))
-        effort = effort.after(processes[0])
+            processes.append(Sampler(reference, worker, None, access, effort, random.Random()).sample(cells))
+        traced_calls = effort.traced_calls * (len(processes) < _ENOUGH_PROCESSES)
+        effort = replace(effort.after(processes[0]), traced_calls=traced_calls)
         baseline, spent_s = _summed_up(processes), spent_s + worker.spent_s
         by_mode = groupby(zip(cells, baseline.cells, strict=True), lambda pair: pair[0].trial.mode)
         spread = statistics.pooled([statistics.between([times.wall_us for _, times in row]) for _, row in by_mode])

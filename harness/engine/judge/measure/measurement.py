@@ -18,7 +18,7 @@ from harness.engine.judge.context.worker_client import WorkerClient
 from harness.engine.judge.measure import baselines
 from harness.engine.judge.measure.cells import Cell, panel
 from harness.engine.judge.measure.sampler import CellSamples, Effort, Sampler, Samples
-from harness.engine.memory_plan import NeedsWholeCard
+from harness.engine.memory_plan import NeedsMoreMemory
 from harness.engine.problem.interface import ProblemError
 from harness.engine.protocol.evaluating import Baseline, BaselineCell
 from harness.engine.protocol.faults import Cause
@@ -100,7 +100,7 @@ class Measurement:
 
     def _sample_in(self, worker: WorkerClient, checker: SolutionChecker, effort: Effort) -> None:
         self._attempt.scheduler.stage("timing")
-        samples = Sampler(self._reference, worker, checker, effort, self._secret).sample(self._cells, self._access)
+        samples = Sampler(self._reference, worker, checker, self._access, effort, self._secret).sample(self._cells)
         self._processes.append(samples)
         if not samples.was_witnessed:
             self._notes.add("The judge cannot read a solution's memory here, so its timed outputs were taken on trust.")
@@ -173,7 +173,7 @@ class Measurement:
             )
         except Rejected as failure:
             if failure.cause == Cause.OUT_OF_MEMORY and attempt.plan.can_take_more_of(self._settings.device):
-                raise NeedsWholeCard from None
+                raise NeedsMoreMemory from None
             if (
                 failure.verdict == Verdict.HARNESS_ERROR
                 or failure.failure.signal

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from statistics import median
@@ -26,9 +27,10 @@ _BLOCK_US, _BLOCKS_IN_BUDGET = (2_000.0, 16_000.0), 15
 _DRAWING_FACTOR = 8  # drawing a block's inputs may take this many times as long as the block
 _FEWEST_BLOCKS, _FEWEST_FURTHER_BLOCKS, _FEWEST_SLOW_BLOCKS = 6, 4, 3  # further: where other processes give more
 _SPARE_BUDGETS = 2  # for the cells of a process together, since few cells average out less noise
-_SLOW_CALL_US = 50_000.0
+_SLOW_CALL_US, _SLOW_FURTHER_CALL_US = 250_000.0, 50_000.0
 _TIGHT_FOR_1_S = 0.015  # the half-width at which one process has been sampled enough, under that budget
 _CHECKING_SHARE = 0.4  # of the budget, within which every witnessed call is checked
+_LONG_CHECK_S = 0.3  # of one call. Others may use the card during such checks, though getting it back takes a while.
 _UNREADABLE_BLOCKS = 3  # in a row, after which the outputs are copied to where the judge can read them
 _SUSPICIOUS = 0.92  # a block this much faster than is usual, or than any that was checked, is checked in full
 _EMPTY_BLOCKS = 7
@@ -63,6 +65,7 @@ class Samples:
     cautions: list[Caution]
     was_witnessed: bool
     cpu_drawing_s: float  # it counts against the budget for further processes
+    check_s: float  # the least that checking one call took
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,14 @@ class Effort:
     budget_s: float  # for each cell
     traced_calls: int  # for each cell, as far as the budget goes
     counts: tuple[int, ...] = ()  # of the calls in each cell's blocks, where an earlier process has shown them
+    check_s: float = 0.0  # likewise
 
     @property
     def block_us(self) -> float:
         return min(max(1e6 * self.budget_s / _BLOCKS_IN_BUDGET, _BLOCK_US[0]), _BLOCK_US[1])
 
     def after(self, samples: Samples) -> "Effort":
-        return replace(self, counts=tuple(cell.count for cell in samples.cells))
+        return replace(self, counts=tuple(cell.count for cell in samples.cells), check_s=samples.check_s)
 
 
 class Sampler:
@@ -85,16 +89,18 @@ class Sampler:
         reference: Reference,
         worker: WorkerClient,
         checker: SolutionChecker | None,
+        access: CardAccess,
         effort: Effort,
         secret: random.Random,
     ) -> None:
         """Without a `checker` the worker holds a baseline, which is trusted."""
         self._reference, self._worker, self._checker = reference, worker, checker
-        self._effort, self._secret = effort, secret
-        self._checking_s, self._checked_modes = 0.0, set[str]()
+        self._access, self._effort, self._secret = access, effort, secret
+        self._checking_s, self._check_s, self._checked_modes = 0.0, effort.check_s, set[str]()
 
-    def sample(self, cells: Sequence[Cell], access: CardAccess) -> Samples:
+    def sample(self, cells: Sequence[Cell]) -> Samples:
         """Raises Rejected. Tracing slows a process's launches for good, so it comes after all the loops."""
+        access = self._access
         found = [CellSamples(findings=self._warm_up(cell) if access.is_gpu else Findings()) for cell in cells]
         with timed_blocks(cells, self._reference, self._worker, access, self._secret) as blocks:
             for cell, samples, count in zip(cells, found, chain(self._effort.counts, repeat(1)), strict=False):
@@ -104,7 +110,7 @@ class Sampler:
             cautions = health.inspect(access.card)
             for cell, samples in zip(cells, found, strict=True) if access.is_gpu and self._effort.traced_calls else ():
                 self._traces(blocks, cell, samples)
-            return Samples(found, empty_us, cautions, blocks.is_witnessed, blocks.cpu_drawing_s)
+            return Samples(found, empty_us, cautions, blocks.is_witnessed, blocks.cpu_drawing_s, self._check_s)
 
     def _warm_up(self, cell: Cell) -> Findings:
         """A new shape may mean compiling and tuning, which need not keep others off the card."""
@@ -159,7 +165,8 @@ class Sampler:
         if len(times_us) < _FEWEST_SLOW_BLOCKS:
             return False
         has_other_processes = self._checker is None or bool(self._effort.counts)
-        if (min(times_us) > _SLOW_CALL_US and has_other_processes) or self._worker.is_past_half_time:
+        is_slow = min(times_us) > (_SLOW_FURTHER_CALL_US if has_other_processes else _SLOW_CALL_US)
+        if is_slow or self._worker.is_past_half_time:
             return True
         is_calm = len(statistics.undisturbed(times_us, blocks[0].count)) >= _FEWEST_FURTHER_BLOCKS
         is_tight = statistics.within(times_us).half_width <= _TIGHT_FOR_1_S / math.sqrt(self._effort.budget_s)
@@ -182,8 +189,13 @@ class Sampler:
             chosen = list(block.witnessed)
         else:
             chosen = [self._secret.choice(block.witnessed)] if is_due or self._secret.random() < 0.2 else []
-        for number in chosen:
-            blocks.check(block, number, self._checker)
+        with ExitStack() as sharing:
+            for number in chosen:
+                if self._check_s > _LONG_CHECK_S and self._access.lock.is_exclusive:
+                    sharing.enter_context(self._access.lock.shared())
+                before = time.monotonic()
+                blocks.check(block, number, self._checker)
+                self._check_s = min(self._check_s or math.inf, time.monotonic() - before)
         self._checked_modes.add(mode)
         self._checking_s += time.monotonic() - started
 
