@@ -106,6 +106,17 @@ def test_a_run_is_one_run_when_it_has_moved_or_is_judged_from_above(call, fake):
     assert scores(call) == {("a", ""): 0.5} and len(rows("run")) == 2
 
 
+@pytest.mark.parametrize("is_judged_again", [False, True])
+def test_a_run_that_has_moved_keeps_its_name_from_another(call, fake, is_judged_again):
+    texts = RIGHT, WRONG, WRONG, WRONG
+    call(*run_of("old/samples", *texts))
+    shutil.move("old", "kept")
+    moved, other = run_of("kept/samples", *texts), run_of("new/samples", RIGHT, RIGHT, RIGHT, "'crashed'")
+    for flags in (*[moved] * is_judged_again, other, moved, other):
+        call(*flags)
+    assert scores(call) == {("samples", ""): 0.25, ("new/samples", ""): 0.75} and len(fake.judged) == 8
+
+
 def test_each_run_shows_its_own_log(capsys):
     for name in "aba":
         assert main(list(map(str, run_of(name, WRONG)))) == 0
@@ -227,12 +238,12 @@ def test_a_solution_that_is_deleted_after_its_folder_has_moved_loses_its_row(cal
 
 
 def test_a_sample_that_is_deleted_after_its_run_has_moved_loses_its_row(call):
-    call(*run_of("old/a", RIGHT, RIGHT))
+    call(*run_of("old/a", RIGHT, RIGHT, RIGHT))
     shutil.move("old", "runs")
     call(*run_of("runs/a"))
-    Path("runs/a/level_1_problem_2_sample_0_kernel.py").unlink()
+    Path("runs/a/level_1_problem_3_sample_0_kernel.py").unlink()
     call(*run_of("runs/a", WRONG))
-    assert rows("verdict") == [("incorrect",)]
+    assert rows("verdict") == [("incorrect",), ("correct",)]
 
 
 def test_a_selection_or_another_runs_folder_drops_nothing_that_exists_or_lies_elsewhere(call):

@@ -1,13 +1,20 @@
 """Keeps two runs apart in one results folder when their folders have the same name, as `a/samples` and `b/samples`."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import islice
+from pathlib import Path
+from statistics import median_high
 
 from harness.job import Job
-from harness.results.excerpt import Result
+from harness.results.excerpt import Result, has_source
 from harness.results.keys import key_of, key_of_job
+from harness.sources.reading import read_source
+
+_COMPARED_SAMPLES = 50
 
 
 class RunNames:
@@ -27,13 +34,26 @@ class RunNames:
         return replace(job, solution=replace(job.solution, name=f"{chosen}/{name}"))
 
     def _choose(self, run: str, folder: str) -> str:
-        """A stored run whose folder is gone has been moved, and its name goes with it."""
         parts = folder.strip("/").split("/")
         names = [run, *("/".join(parts[-count:]) for count in range(run.count("/") + 2, len(parts) + 1))]
-        taken = [name for name in names if os.path.isdir(self._folders.get(name, ""))]
-        own = (name for name in taken if os.path.samefile(self._folders[name], folder))
-        return next(own, None) or next((name for name in names if name not in taken), run)
+        own = (name for name in names if name in self._runs and _lies_in(self._runs[name], folder))
+        return next(own, None) or next((name for name in names if name not in self._runs), run)
 
     @cached_property
-    def _folders(self) -> dict[str, str]:
-        return {key_of(result).run: os.path.dirname(result.solution_path) for result in self._stored()}
+    def _runs(self) -> dict[str, list[Result]]:
+        runs = defaultdict(list)
+        for result in self._stored():
+            runs[key_of(result).run].append(result)
+        return runs
+
+
+def _lies_in(run: Sequence[Result], folder: str) -> bool:
+    """A run whose folder is gone has moved here if at least half of its samples that are here have the same text."""
+    home = os.path.dirname(run[-1].solution_path)
+    if os.path.isdir(home):
+        return os.path.samefile(home, folder)
+    if folder.endswith(f"/{home}"):  # a path that was relative to another working directory
+        return True
+    files = ((result, Path(folder, os.path.basename(result.solution_path))) for result in run)
+    are_same = (has_source(result, read_source(file).text) for result, file in files if file.is_file())
+    return median_high([*islice(are_same, _COMPARED_SAMPLES)] or [False])
