@@ -132,6 +132,7 @@ def test_own_kernel_follows_the_values(on_cpu, forward, own_kernel):
     text = solution(forward, LIBRARY, init="self.kept = torch.empty(24, 40)")
     record = on_cpu.submit(problem(FORWARD), text, replace(on_cpu.settings, check_only=True)).result()
     assert (record.verdict, record.own_kernel) == ("correct", own_kernel), record.reason
+    assert any("because of eval mode alone" in note for note in record.notes) == ("self.training" in forward)
 
 
 @pytest.mark.slow

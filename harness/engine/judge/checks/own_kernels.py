@@ -60,13 +60,15 @@ class OwnKernels:
 
     def verdict(self, traced: Mapping[str, Sequence[Launch]]) -> tuple[str, tuple[str, ...]]:
         """`Record.own_kernel` and `torch_operators`. Its further calls may fail or rebuild the model: it comes last."""
-        used = [self._is_used(mode, traced.get(mode, ())) for mode in self._seen]
-        if all(used) and not all(seen.was_followed for seen in self._seen.values()):
+        idle = [mode for mode in self._seen if not self._is_used(mode, traced.get(mode, ()))]
+        if not idle and not all(seen.was_followed for seen in self._seen.values()):
             self._notes.add(
                 "Its values could not be followed, so `own_kernel` may be `used` for a kernel that is idle."
             )
+        if 0 < len(idle) < len(self._seen):
+            self._notes.add(f"Its own kernel is `unused` because of {idle[0]} mode alone, where PyTorch does the work.")
         operators = sorted({name[:80] for seen in self._seen.values() for name in seen.operators})
-        return "used" if all(used) else "unused", tuple(operators[:_MOST_OPERATORS])
+        return "unused" if idle else "used", tuple(operators[:_MOST_OPERATORS])
 
     def _is_used(self, mode: str, launches: Sequence[Launch]) -> bool:
         reference = partial(self._reference_tally, mode)
