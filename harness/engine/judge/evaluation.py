@@ -56,7 +56,7 @@ class Evaluation:
                     self._workload.inputs.is_jittered(self._nominal)
             elif self._order.tool:
                 self._take_the_card()
-                self._set(log=self._tools().profile(self._order.tool, self._access.lock))
+                self._set(log=self._tools().profile(self._order.tool))
             else:
                 self._judge()
         if not any(failure.trial == LOAD for failure in self._failures):  # or it depends on the solutions before it
@@ -220,7 +220,7 @@ class Evaluation:
 
     def _tools(self) -> Tools:
         attempt = self._attempt
-        return Tools(attempt.reference(), attempt.solution_worker, self._settings, attempt.plan)
+        return Tools(attempt.reference(), attempt.solution_worker, self._settings, attempt.plan, self._access.lock)
 
     def _sanitize(self) -> None:
         verdict = self._record.verdict

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
 from harness import sizes
@@ -35,14 +35,15 @@ class Tools:
         new_worker: Callable[[Tool | None], WorkerClient],
         settings: Settings,
         plan: MemoryPlan,
+        lock: Lock,
     ) -> None:
         self._reference, self._new_worker, self._settings = reference, new_worker, settings
-        self._plan = plan
+        self._plan, self._lock = plan, lock
 
-    def profile(self, tool: Tool, lock: Lock) -> str:
+    def profile(self, tool: Tool) -> str:
         """The tool's output for one call in each mode at the nominal shape, with the card to itself."""
         self._build()
-        with lock.exclusive():
+        with self._lock.exclusive():
             status, output = self._watch({tool.command: [sizes.NOMINAL]}, tool)[0]
         return f"{output}\nIt exited with status {status}." if status else output
 
@@ -94,8 +95,11 @@ class Tools:
 
     def _make_calls(self, worker: WorkerClient, staging: Staging, kinds: Sequence[str]) -> None:
         models, trials = self._reference.models, self._reference.trials
-        worker.load(lineinfo=True)
-        worker.attach(staging, 1.0 if self._plan.whole_card else _SHARE * self._plan.growth)
+        is_profiled = self._lock.is_exclusive
+        with nullcontext() if is_profiled else self._lock.released():  # under a tool, importing torch takes long
+            worker.load(lineinfo=True)
+        with nullcontext() if is_profiled else self._lock.long_step():
+            worker.attach(staging, 1.0 if self._plan.whole_card else _SHARE * self._plan.growth)
         worker.construct(models.arguments, models.seed, reference_modes=models.built_modes, autocast=models.autocast)
         for kind in kinds:
             for mode in trials.modes:
