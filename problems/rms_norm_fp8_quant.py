@@ -49,18 +49,43 @@ def get_init_inputs() -> list[int]:
 # taken before it is known, and one barrier serves both reductions. Forward only.
 
 _CPP_SOURCE = r"""
-#include <pybind11/pybind11.h>
-using Address = std::uintptr_t;
-void forward(Address x, Address weight, Address codes, Address scales, int tokens, int hidden, float eps,
-             float min_scale, Address stream);
+#include <torch/extension.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+void launch(const void* x, const void* weight, void* codes, float* scales, int tokens, int hidden, float eps,
+            float min_scale, cudaStream_t stream);
+
+// The tensor, or a copy of it, laid out for 16-byte loads.
+static torch::Tensor aligned(const torch::Tensor& given) {
+    const torch::Tensor tensor = given.contiguous();
+    return reinterpret_cast<std::uintptr_t>(tensor.data_ptr()) % 16 ? tensor.clone() : tensor;
+}
+
+// In Python, these checks and the two allocations take a slow host longer than the kernel takes the GPU.
+std::tuple<torch::Tensor, torch::Tensor> forward(torch::Tensor x, torch::Tensor weight, double eps, double min_scale) {
+    const bool are_bfloat16 = x.scalar_type() == torch::kBFloat16 && weight.scalar_type() == torch::kBFloat16;
+    TORCH_CHECK_VALUE(x.is_cuda() && x.device() == weight.device() && are_bfloat16,
+                      "the input and the module must be bfloat16 and on the same GPU");
+    const int64_t hidden = weight.numel();
+    TORCH_CHECK_VALUE(x.dim() > 0 && x.size(-1) == hidden && x.numel() > 0,
+                      "expected a non-empty (..., ", hidden, "), got ", x.sizes());
+    const c10::cuda::CUDAGuard guard(x.device());
+    x = aligned(x), weight = aligned(weight);
+    std::vector<int64_t> shape = x.sizes().vec();
+    torch::Tensor codes = torch::empty(shape, x.options().dtype(c10::kFloat8_e4m3fn));
+    shape.back() = 1;
+    torch::Tensor scales = torch::empty(shape, x.options().dtype(torch::kFloat32));
+    launch(x.data_ptr(), weight.data_ptr(), codes.data_ptr(), scales.data_ptr<float>(), scales.numel(), hidden, eps,
+           min_scale, c10::cuda::getCurrentCUDAStream());
+    return {codes, scales};
+}
 """
 
 _CUDA_SOURCE = r"""
 #include <cuda_fp8.h>
 #include <cstdint>
 #include <stdexcept>
-
-using Address = std::uintptr_t;
 
 constexpr int PER_THREAD = 4;  // vectors of eight bfloat16 values
 constexpr int MAX_THREADS = 512;
@@ -124,11 +149,11 @@ __global__ __launch_bounds__(MAX_THREADS, 2) void normalise_and_quantise(
             codes[column] = make_uint2(four_codes(weighted[v]), four_codes(weighted[v] + 4));
 }
 
-void forward(Address x, Address weight, Address codes, Address scales, int tokens, int hidden, float eps,
-             float min_scale, Address stream) {
+void launch(const void* x, const void* weight, void* codes, float* scales, int tokens, int hidden, float eps,
+            float min_scale, cudaStream_t stream) {
     const int threads = ((hidden / 8 - 1) / (32 * PER_THREAD) + 1) * 32;
-    normalise_and_quantise<<<tokens, threads, 0, (cudaStream_t)stream>>>(
-        (uint4*)x, (uint4*)weight, (uint2*)codes, (float*)scales, hidden / 8, eps, min_scale);
+    normalise_and_quantise<<<tokens, threads, 0, stream>>>(
+        (const uint4*)x, (const uint4*)weight, (uint2*)codes, scales, hidden / 8, eps, min_scale);
     if (const cudaError_t status = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(status));
 }
 """
@@ -139,16 +164,9 @@ _extension = load_inline(
     cuda_sources=_CUDA_SOURCE,
     functions=["forward"],
     no_implicit_headers=True,
-    with_pytorch_error_handling=False,
 )
 
 _MAX_HIDDEN_SIZE = 16384
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, or a copy of it, laid out for 16-byte loads."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 class ModelNew(nn.Module):
@@ -159,21 +177,5 @@ class ModelNew(nn.Module):
         self.norm = nn.RMSNorm(hidden_size, eps=1e-5, dtype=torch.bfloat16)
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        norm, device = self.norm, x.get_device()
-        weight = norm.weight
-        if not (x.is_cuda and device == weight.get_device() and x.dtype == weight.dtype == torch.bfloat16):
-            raise ValueError("the input and the module must be bfloat16 and on the same GPU")
-        shape, hidden = x.shape, weight.numel()
-        if not shape or shape[-1] != hidden or 0 in shape:
-            raise ValueError(f"expected a non-empty (..., {hidden}), got {shape}")
-        if device != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return ModelNew.forward(self, x)
-
-        x, weight = _aligned(x), _aligned(weight)
-        codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-        scales = x.new_empty(*shape[:-1], 1, dtype=torch.float32)
-        addresses = (x.data_ptr(), weight.data_ptr(), codes.data_ptr(), scales.data_ptr())
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        _extension.forward(*addresses, scales.numel(), hidden, norm.eps, MIN_SCALE, stream)
-        return codes, scales
+        norm = self._modules["norm"]  # each `self.norm` or `norm.weight` costs the host about a microsecond
+        return _extension.forward(x, norm._parameters["weight"], norm.eps, MIN_SCALE)
