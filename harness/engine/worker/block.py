@@ -70,6 +70,7 @@ class Block:
     def end(self) -> timing.BlockEnded:
         self._device.after_calls()
         torch.set_grad_enabled(False)
+        self._steps = []  # some refer to this block, whose outputs would then stay until the next garbage collection
         start = self._arena.data_ptr()
         elsewhere = (at for at in self._addresses if at and not start <= at < start + self._arena.nbytes)
         return timing.BlockEnded(start, self._device.segments(elsewhere), self._held_bytes(), self._device.stop_trace())
