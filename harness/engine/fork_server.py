@@ -27,8 +27,10 @@ from harness.engine.sandbox import Sandbox, own_caches
 from harness.engine.sandbox.own_caches import OwnCaches
 from harness.engine.sandbox.user_files import SCRATCH_PREFIX, Shown
 from harness.engine.worker import main as worker
+from harness.plain import from_plain
 from harness.system import confinement, disk
 from harness.system.channel import Channel, Decoder, Garbled, readable
+from harness.system.cores import Cores, stay_on
 from harness.system.paths import temporary_dir
 from harness.system.processes import adopt_orphans, die_with_parent, kill_group
 
@@ -51,9 +53,9 @@ class _Child:
 
 
 class _Server:
-    def __init__(self, requests: socket.socket, variables: int, level: str) -> None:
+    def __init__(self, requests: socket.socket, variables: int, level: str, cores: Cores) -> None:
         """A strict server confines every child, whatever it is asked. `variables` is a file for the unconfined ones."""
-        self._variables, self._level = variables, level
+        self._variables, self._level, self._cores = variables, level, cores
         self._askers: dict[socket.socket, StartJudge | None] = {requests: None}  # the scheduler, and each judge
         self._children: dict[int, _Child] = {}
         self._ending: set[int] = set()
@@ -61,6 +63,7 @@ class _Server:
         self._woken, self._wake = socket.socketpair()
 
     def serve(self) -> None:
+        stay_on(self._cores.general)
         adopt_orphans()
         own_caches.sweep()
         gc.freeze()  # or each child's first collection walks, and so copies, all that torch imported
@@ -200,7 +203,8 @@ class _Server:
             os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # it would slow every `torch.cuda` call
             if isinstance(request, StartJudge):
                 os.close(facts)
-                judge.serve(Channel(socket.socket(fileno=connection)), server, request.card, child.sandbox, child.shown)
+                channel = Channel(socket.socket(fileno=connection))
+                judge.serve(channel, server, request.card, self._cores, child.sandbox, child.shown)
             else:
                 server.close()
                 ends = socket.socket(fileno=connection), socket.socket(fileno=facts)
@@ -223,8 +227,8 @@ class _Server:
 
 
 if __name__ == "__main__":
-    requests, variables, level, *named_paths = sys.argv[1:]
+    requests, variables, level, cores, *named_paths = sys.argv[1:]
     if level != "off":
         sandboxes.prepare(named_paths)
-    _Server(socket.socket(fileno=int(requests)), int(variables), level).serve()
+    _Server(socket.socket(fileno=int(requests)), int(variables), level, from_plain(Cores, json.loads(cores))).serve()
     os._exit(0)  # tearing torch down takes longer than the rest of a short run's exit

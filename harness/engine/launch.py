@@ -15,10 +15,12 @@ from harness.engine.protocol.starting import StartJudge, StartWorker, Tool
 from harness.engine.sandbox import own_caches
 from harness.errors import HarnessError
 from harness.job import Job
+from harness.plain import to_plain
 from harness.settings import Settings
 from harness.system import memory, variables
 from harness.system.cards import Card
 from harness.system.child import Child, Gone
+from harness.system.cores import ANYWHERE, Cores
 from harness.system.paths import PACKAGE, bytecode_dir, cache_dir
 from harness.system.pauses import Pauses
 from harness.system.processes import kill_tree, module_command, usable_cores
@@ -83,8 +85,8 @@ class ForkServer:
     the others in a file that it never reads, for the judge.
     """
 
-    def __init__(self, level: str = "off", granted: tuple[str, ...] = ()) -> None:
-        self._level, self._granted = level, granted
+    def __init__(self, level: str = "off", granted: tuple[str, ...] = (), cores: Cores = ANYWHERE) -> None:
+        self._level, self._granted, self._cores = level, granted, json.dumps(to_plain(cores))
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
@@ -137,7 +139,7 @@ class ForkServer:
             unconfined.flush()
             descriptors = requests.fileno(), unconfined.fileno()
             self._process = subprocess.Popen(
-                [*command, *map(str, descriptors), self._level, *variables.named_paths(caller)],
+                [*command, *map(str, descriptors), self._level, self._cores, *variables.named_paths(caller)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -164,7 +166,8 @@ class ForkServer:
 class ForkServers:
     """One for each level of the sandbox and each choice of granted variables."""
 
-    def __init__(self) -> None:
+    def __init__(self, cores: Cores = ANYWHERE) -> None:
+        self._cores = cores
         self._servers: dict[tuple[str, tuple[str, ...]], ForkServer] = {}
         self._lock, self._closed = threading.Lock(), False
 
@@ -172,7 +175,7 @@ class ForkServers:
         key = settings.sandbox, settings.allow_env if settings.sandbox != "off" else ()
         with self._lock:
             if key not in self._servers:
-                self._servers[key] = ForkServer(*key)
+                self._servers[key] = ForkServer(*key, self._cores)
                 if self._closed:
                     self._servers[key].close()
             return self._servers[key]

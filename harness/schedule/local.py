@@ -18,6 +18,7 @@ from harness.schedule.provenance import versions
 from harness.schedule.task import Task
 from harness.settings import Settings
 from harness.system.cards import Card, find_cards
+from harness.system.cores import cores_for
 from harness.system.memory import free_bytes
 from harness.system.processes import usable_cores
 
@@ -40,7 +41,7 @@ class Local:
         cards = find_cards(device)
         self.card, self.versions = cards[0], versions(cards[0])
         cores = usable_cores()
-        self._server = ForkServers()
+        self._server = ForkServers(cores_for(cards))
         self._builders = ThreadPoolExecutor(max(1, min(cores, free_bytes(1.0) // BUILD_MEMORY_BYTES)))
         for_each = judges_per_card(cores, len(cards), self.card.memory_bytes)
         baselines = BaselineStore()

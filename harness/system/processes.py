@@ -80,12 +80,6 @@ def usable_cores() -> int:
     return max(1, int(min(len(os.sched_getaffinity(0)), cgroups.cpu_limit())))
 
 
-def stay_on(cores: Iterable[int]) -> None:
-    """Keeps this thread to these cores, where the system lets it choose."""
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, cores)
-
-
 @dataclass(frozen=True)
 class Activity:
     """What some processes have done up to one moment."""

@@ -20,15 +20,16 @@ from harness.errors import HarnessError
 from harness.system import memory
 from harness.system.cards import Card
 from harness.system.channel import Channel
+from harness.system.cores import Cores
 from harness.system.lock import Lock
 
 
-def serve(channel: Channel, server: socket.socket, card: Card, sandbox: Sandbox, shown: Shown) -> None:
+def serve(channel: Channel, server: socket.socket, card: Card, cores: Cores, sandbox: Sandbox, shown: Shown) -> None:
     sys.dont_write_bytecode = sys.pycache_prefix is None  # leave nothing in the user's folders
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # so that every operator of a reference is seen. Baselines run elsewhere.
     locks = [file for purpose in ("time", "memory") for file in Lock(card, purpose).files()]
     sandbox.enter_as_judge(shown + granted(map(str, (*locks, roofline.cache_file(card)))))
-    access, context = CardAccess(card, server), None
+    access, context = CardAccess(card, server, cores), None
     scheduler = SchedulerLink(channel, FileUse(sandbox.scratch, own_files=locks), access.lock)
     while (request := channel.receive([Evaluate])) is not None:
         if context is None:

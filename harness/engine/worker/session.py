@@ -52,8 +52,8 @@ from harness.engine.worker.origin_watch import Watch
 from harness.engine.worker.single_calls import SingleCalls
 from harness.record import Build
 from harness.system.channel import Channel
+from harness.system.cores import stay_on
 from harness.system.line import Line
-from harness.system.processes import stay_on
 from harness.trial import BACKWARD
 
 _KEEPERS_LOOK_S = 0.3  # in which the keeper ends a solution that has filled the disk itself

@@ -7,7 +7,9 @@ from statistics import median
 
 import pytest
 
+from harness import Evaluator, Settings
 from harness.results.store import Store
+from harness.system.cores import Cores
 from harness.system.lock import Lock
 
 from texts import ROOT, lay_out, problem, run_eval, solution
@@ -90,6 +92,37 @@ if any(frame.name == "check_made_call" for frame in traceback.extract_stack()):
     record = scripted.submit(text, solution(SPEND.format(100)), replace(scripted.settings, mode="eval")).result()
     first, *others = log.read_text().split()
     assert (record.verdict, first, set(others)) == ("correct", "alone", {"shared"})
+
+
+def test_a_blocks_outputs_are_freed_without_a_garbage_collection(scripted):
+    """Its own buffer makes the worker copy outputs. The second output is new in each call."""
+    top = "import gc, weakref\ngc.disable()\nmade = []"
+    forward = """
+import time
+time.spend_us(500)
+made.append(weakref.ref(new := -x))
+assert sum(one() is not None for one in made) <= 8, "outputs of earlier blocks are still there"
+return torch.clamp_min(x, 0, out=self.out), new"""
+    text = problem("import time\ntime.spend_us(500)\nreturn x.relu(), -x")
+    record = scripted.evaluate(text, solution(forward, top, init="self.out = torch.empty(24, 40)"))
+    assert record.verdict == "fragile" and record.speedups and "overwritten" in record.reason, record.reason
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_only_timed_calls_run_on_the_reserved_core(monkeypatch, tmp_path):
+    general, reserved = sorted(os.sched_getaffinity(0))[:2]
+    monkeypatch.setattr("harness.schedule.local.cores_for", lambda _: Cores((general,), (reserved,), (general,)))
+    log = tmp_path / "log"
+    notes_its_cores = f"""
+import os, traceback
+is_timed = any(frame.name == "make_calls" for frame in traceback.extract_stack())
+print(is_timed, *os.sched_getaffinity(0), file=open({str(log)!r}, "a"))
+return x.relu()"""
+    with Evaluator(Settings(device="cpu", mode="eval", time_budget_s=0.01, sandbox="off")) as evaluator:
+        assert evaluator.evaluate(problem("return x.relu()"), solution(notes_its_cores)).verdict == "correct"
+    lines = log.read_text().splitlines()
+    assert {line for line in lines if line.startswith("True")} == {f"True {reserved}"}
+    assert set(lines[:8]) == {f"False {general}"} and lines.count(f"False {general}") > 16  # the stress trials too
 
 
 def test_a_problems_solutions_share_one_timing_of_eager(scripted):

@@ -13,12 +13,13 @@ from harness.engine.protocol.shared_buffer import SharedBuffer
 from harness.engine.protocol.staging import Staging, staging_bytes
 from harness.errors import HarnessError
 from harness.system.cards import Card
+from harness.system.cores import Cores
 from harness.system.lock import Lock
 
 
 class CardAccess:
-    def __init__(self, card: Card, server: socket.socket) -> None:
-        self.card, self.is_gpu = card, card.device == "cuda"
+    def __init__(self, card: Card, server: socket.socket, cores: Cores) -> None:
+        self.card, self.is_gpu, self.cores = card, card.device == "cuda", cores
         self.server = server  # the fork server, which starts workers on this card
         self.lock = Lock(card, "time")  # shared for checking, exclusive for timing
         self.slots = Lock(card, "memory").slots()

@@ -1,7 +1,6 @@
 """Times blocks of calls in one worker, by the judge's clock, and checks any of those calls."""
 
 import math
-import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,8 +24,8 @@ from harness.engine.model.arguments import Layout
 from harness.engine.protocol import calling, timing
 from harness.engine.reference.models import forward_seed
 from harness.record import Failure, Verdict
+from harness.system.cores import Cores, stay_on
 from harness.system.line import Line
-from harness.system.processes import stay_on
 from harness.trial import History
 
 _WITNESSED_CALLS = 3  # beside the last
@@ -195,7 +194,7 @@ def timed_blocks(
 ) -> Iterator[Blocks]:
     """Has the card to itself, with an arena that suits these cells. Its memory is given back before the card is."""
     card, device = access.card, access.device
-    with access.lock.exclusive(), _on_separate_cores(worker, access.is_gpu):
+    with access.lock.exclusive(), _on_timing_cores(worker, access.cores):
         device.release_memory()
         room_bytes = memory_plan.arena_room_bytes(card.device)
         slots = [(timing.slot_bytes(cell.layout) + cell.output_bytes, cell.most_calls) for cell in cells]
@@ -219,18 +218,26 @@ def timed_blocks(
 
 
 @contextmanager
-def _on_separate_cores(worker: WorkerClient, on_gpu: bool) -> Iterator[None]:
-    """On a GPU both processes spin around a block. With no core idle, Linux would wake one on the other's."""
-    cores = tuple(sorted(os.sched_getaffinity(0)))
-    if not on_gpu or len(cores) < 2:
+def sharing_the_card(worker: WorkerClient, access: CardAccess) -> Iterator[None]:
+    """Within `timed_blocks`. Another timing may come meanwhile, so its cores are left too."""
+    _move(worker, access.cores, is_timing=False)
+    with access.lock.shared():
         yield
-        return
-    with during(_WHERE):
-        worker.ask(calling.UseCores(cores[len(cores) // 2 :]))
-    stay_on(cores[: len(cores) // 2])
+    _move(worker, access.cores, is_timing=True)
+
+
+@contextmanager
+def _on_timing_cores(worker: WorkerClient, cores: Cores) -> Iterator[None]:
+    _move(worker, cores, is_timing=True)
     try:
         yield
     finally:
-        stay_on(cores)
-    with during(_WHERE):
-        worker.ask(calling.UseCores(cores))
+        stay_on(cores.general)
+    _move(worker, cores, is_timing=False)
+
+
+def _move(worker: WorkerClient, cores: Cores, *, is_timing: bool) -> None:
+    if cores.general:
+        with during(_WHERE):
+            worker.ask(calling.UseCores(cores.timed_worker if is_timing else cores.general))
+        stay_on(cores.timing_judge if is_timing else cores.general)

@@ -17,7 +17,7 @@ from harness.engine.judge.context.card_access import CardAccess
 from harness.engine.judge.context.reference import Reference
 from harness.engine.judge.context.rejection import Rejected, during, place
 from harness.engine.judge.context.worker_client import WorkerClient
-from harness.engine.judge.measure.blocks import Block, Blocks, BlockTime, timed_blocks
+from harness.engine.judge.measure.blocks import Block, Blocks, BlockTime, sharing_the_card, timed_blocks
 from harness.engine.judge.measure.cells import Cell
 from harness.engine.timing import statistics
 from harness.record import Caution, Launch, Verdict
@@ -192,7 +192,7 @@ class Sampler:
         with ExitStack() as sharing:
             for number in chosen:
                 if self._check_s > _LONG_CHECK_S and self._access.lock.is_exclusive:
-                    sharing.enter_context(self._access.lock.shared())
+                    sharing.enter_context(sharing_the_card(self._worker, self._access))
                 before = time.monotonic()
                 blocks.check(block, number, self._checker)
                 self._check_s = min(self._check_s or math.inf, time.monotonic() - before)
