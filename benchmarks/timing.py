@@ -2,10 +2,11 @@
 
 Usage: python -m benchmarks.timing callers [--results results]
        python -m benchmarks.timing itself [--runs 20] [--builds]
+       python -m benchmarks.timing live
 
 `callers`: each shipped solution's wall speedup at the nominal shape, as `run_eval.py` has stored it, against a plain
 loop in one process. `itself`: references against themselves, so the true speedup is 1.
- With `--builds`, compilers run on all cores meanwhile.
+With `--builds`, compilers run on all cores meanwhile. `live`: the time of a built solution with a running evaluator.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -100,15 +102,26 @@ def itself(runs: int, with_builds: bool) -> list[Record]:
     return headline + short
 
 
+def live() -> None:
+    jobs = {job.row: job for job in find_jobs(ROOT / "problems", ROOT / "solutions")}
+    with Evaluator(Settings(device="cuda")) as evaluator:
+        for name in ("with its builds and eager's timing", *["again"] * 3):
+            started = time.monotonic()
+            ((_, record),) = evaluator.run([jobs["bn_relu_dilated_conv1d", "hopper_wgmma"]])
+            print(f"{name}: {record.verdict} in {time.monotonic() - started:.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=("callers", "itself"))
+    parser.add_argument("part", choices=("callers", "itself", "live"))
     parser.add_argument("--results", type=Path, default=Path("results"))
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--builds", action="store_true")
     args = parser.parse_args()
     if args.part == "callers":
         callers(args.results)
+    elif args.part == "live":
+        live()
     else:
         itself(args.runs, args.builds)
 
