@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from statistics import median_high
 
 from harness.job import Job
 from harness.results.excerpt import Result, has_source
@@ -56,4 +55,5 @@ def _lies_in(run: Sequence[Result], folder: str) -> bool:
         return True
     files = ((result, Path(folder, os.path.basename(result.solution_path))) for result in run)
     are_same = (has_source(result, read_source(file).text) for result, file in files if file.is_file())
-    return median_high([*islice(are_same, _COMPARED_SAMPLES)] or [False])
+    compared = list(islice(are_same, _COMPARED_SAMPLES))
+    return any(compared) and 2 * sum(compared) >= len(compared)
