@@ -1,7 +1,6 @@
 """Divides the processor's cores, so that the harness's own builds and checks do not slow a timed loop on a GPU.
 
-A loop that the host limits takes half as long again beside a busy hyperthread, and a judge that has to wait for a core
-stops its clock late.
+A busy hyperthread slows a loop that the host limits, and a judge that has to wait for a core stops its clock late.
 """
 
 import contextlib

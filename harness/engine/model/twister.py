@@ -1,7 +1,7 @@
 """Moves torch's CPU generator, a Mersenne Twister, ahead without drawing. numpy's jumps only by 2**128 words.
 
 Its words obey a linear recurrence over GF(2). So the state after n words is a sum of the next 19,937 states, chosen by
-x**n modulo the recurrence's polynomial: Haramoto et al., "Efficient jump ahead for F2-linear random number generators".
+x**n modulo the recurrence's polynomial.
 """
 
 from functools import cache
@@ -36,6 +36,7 @@ def jump(generator: torch.Generator, blocks: int) -> None:
         twister.random_raw(BLOCK, output=False)
         keys.append(twister.state["state"]["key"])
     states = np.lib.stride_tricks.sliding_window_view(np.concatenate(keys), BLOCK)
+    # In pieces, so that the chosen states are never all copied at once.
     sums = [np.bitwise_xor.reduce(states[chosen]) for chosen in np.array_split(_exponents((blocks - 1) * BLOCK), 64)]
     fields["key"] = np.bitwise_xor.reduce(sums)
     generator.set_state(state)
