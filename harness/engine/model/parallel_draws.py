@@ -19,6 +19,7 @@ from harness.system.processes import usable_cores
 Fill = Callable[..., torch.Tensor]
 
 PART = twister.BLOCK << 13  # elements; also a multiple of the 16 that `normal_` transforms together
+_SERIAL = 1 << 14  # elements. For a longer copy, each part's thread would start a thread for every core.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -27,9 +28,24 @@ def on_all_cores() -> Iterator[None]:
     """For `nn.init` and so for every layer. `torch.randn` stays, since torch keeps tables of its own functions."""
     with (
         patch.object(torch.Tensor, "uniform_", _filling(torch.Tensor.uniform_)),
-        patch.object(torch.Tensor, "normal_", _filling(torch.Tensor.normal_)),
+        patch.object(torch.Tensor, "normal_", _filling(_in_float32(torch.Tensor.normal_))),
     ):
         yield
+
+
+@cache
+def _in_float32(fill: Fill) -> Fill:
+    """Rounds 16-bit values from float32 at every size, as torch 2.14 does. 2.11's own way is six times as slow."""
+
+    @wraps(fill)
+    def fill_and_round(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not (_is_plain(tensor) and tensor.dtype.itemsize == 2):
+            return fill(tensor, *args, **kwargs)
+        wide = fill(torch.empty_like(tensor, dtype=torch.float32), *args, **kwargs)
+        torch._foreach_copy_(*(torch.atleast_1d(one).split(_SERIAL) for one in (tensor, wide)))
+        return tensor
+
+    return fill_and_round
 
 
 def _filling(fill: Fill) -> Fill:
@@ -44,14 +60,20 @@ def _filling(fill: Fill) -> Fill:
     return fill_in_parts
 
 
-def _can_split(tensor: torch.Tensor, fill: Fill) -> bool:
+def _is_plain(tensor: torch.Tensor) -> bool:
     """A tracer or a dispatch mode would not see what other threads do."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack())
         and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.numel() >= 2 * PART
         and (tensor.device.type, tensor.layout) == ("cpu", torch.strided)
         and tensor.dtype in _DTYPES
+    )
+
+
+def _can_split(tensor: torch.Tensor, fill: Fill) -> bool:
+    return (
+        _is_plain(tensor)
+        and tensor.numel() >= 2 * PART
         and tensor.is_contiguous()
         and not tensor.is_inference()
         and usable_cores() > 1

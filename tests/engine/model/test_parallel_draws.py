@@ -1,4 +1,5 @@
 import threading
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -22,12 +23,13 @@ def jumps(monkeypatch):
 
 
 def both_ways(draw, seed=5):
-    """What `draw` gives by torch alone and in parts, each with the generator's state afterwards."""
+    """What `draw` gives on one core and in parts, each with the generator's state afterwards."""
     torch.manual_seed(seed)
-    stock = *draw(), torch.get_rng_state()
+    with patch.object(parallel_draws, "usable_cores", lambda: 1), parallel_draws.on_all_cores():
+        whole = *draw(), torch.get_rng_state()
     torch.manual_seed(seed)
     with parallel_draws.on_all_cores():
-        return stock, (*draw(), torch.get_rng_state())
+        return whole, (*draw(), torch.get_rng_state())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -47,6 +49,18 @@ def test_the_values_and_the_generator_are_those_of_one_core(jumps, dtype, count)
         )
 
     assert all(map(torch.equal, *both_ways(draw))) and len(jumps) >= 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(), (0,), (15,), (10, 10), (20_007,), (20_007, 3)])
+def test_normal_values_are_torchs_own_and_16_bit_ones_are_rounded_from_float32(jumps, dtype, shape):
+    torch.manual_seed(3)
+    expected = torch.empty(shape, dtype=torch.promote_types(dtype, torch.float32)).normal_(1, 0.02).to(dtype)
+    following = torch.rand(3)
+    torch.manual_seed(3)
+    with parallel_draws.on_all_cores():
+        weight = nn.init.normal_(nn.Parameter(torch.empty(shape, dtype=dtype)), 1, 0.02)
+    assert torch.equal(weight, expected) and torch.equal(torch.rand(3), following) and weight.is_leaf
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 32, 33, 34, 1000, parallel_draws.PART // twister.BLOCK])
