@@ -85,10 +85,10 @@ class Sandbox:
                 fork_helper(partial(supervisor.serve, supervising), supervising.fileno())
             self.enter(shown, handover, sees_processes=True)
 
-    def enter_under_tool(self) -> None:
+    def enter_under_tool(self, top_level: list[str]) -> None:
         """In the process that a tool has started."""
         if self.level != "off":
-            confinement.confine_under_tool((self.scratch, self.caches))
+            confinement.confine_under_tool((self.scratch, self.caches), top_level)
 
     def for_compiler(self, folder: Path, inputs: Sequence[Path]) -> Policy | None:
         """What a compiler may do while it fills one folder of the shared cache from the entries `inputs`."""

@@ -30,13 +30,14 @@ def start(
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this process goes, not the judge
     tool = None if sandbox.is_strict else request.tool
+    top_level = os.listdir("/") if tool else []
     with handover:
         sandbox.enter(shown, handover, is_tool=bool(tool), reads_counters=bool(tool and tool.reads_counters))
     if tool is None:
         return _serve(connection, to_the_keeper, sandbox)
     for kept in (connection, to_the_keeper):
         kept.set_inheritable(True)
-    handed_on = (str(connection.fileno()), str(to_the_keeper.fileno()), json.dumps(to_plain(sandbox)))
+    handed_on = (str(connection.fileno()), str(to_the_keeper.fileno()), json.dumps(to_plain(sandbox)), *top_level)
     command = [*tool.command, *module_command(__name__), *handed_on]
     os.execvpe(command[0], command, os.environ | tool.variables)
 
@@ -60,5 +61,5 @@ def _serve(connection: socket.socket, to_the_keeper: socket.socket, sandbox: San
 
 if __name__ == "__main__":
     ends = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:3]]
-    (its_sandbox := from_plain(Sandbox, json.loads(sys.argv[3]))).enter_under_tool()
+    (its_sandbox := from_plain(Sandbox, json.loads(sys.argv[3]))).enter_under_tool(sys.argv[4:])
     _serve(ends[0], ends[1], its_sandbox)

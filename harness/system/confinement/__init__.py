@@ -91,7 +91,7 @@ def confine(policy: Policy, handover: socket.socket | None = None, by: Means | N
         view.unshare(as_user=not is_privileged)
         view.build(policy.temporary, set(writable), set(readable), listed, whole=not by.landlock)
         writable += [view.TMP, view.SHM]
-        if must_hide and not by.landlock:
+        if not (policy.sees_processes or by.landlock):
             view.cover_other_processes()
         elif must_hide and is_privileged:
             must_hide = not view.hide_other_processes()
@@ -102,6 +102,7 @@ def confine(policy: Policy, handover: socket.socket | None = None, by: Means | N
     _keep_capabilities(_OVERRIDE_PERMISSIONS * (os.geteuid() == 0) | (_ADMINISTER | _MONITOR) * policy.reads_counters)
     if by.landlock:
         landlock.restrict(by.landlock, writable, readable, listed)
+    lacks_proc |= policy.is_tool and bool(by.landlock)  # as the process that it starts will
     is_supervised = handover is not None and by.supervisor
     listener = seccomp.install(
         _filter(by.landlock, has_view, policy.is_tool, is_supervised, lacks_proc), with_listener=is_supervised
@@ -111,11 +112,16 @@ def confine(policy: Policy, handover: socket.socket | None = None, by: Means | N
         os.close(listener)
 
 
-def confine_under_tool(writable: tuple[str, ...]) -> None:
-    """Takes away what only the tool needs. It can then no longer reach into the tool's process either."""
+def confine_under_tool(writable: tuple[str, ...], top_level: list[str]) -> None:
+    """Takes away what only the tool needs: other processes in /proc, and a way into the tool's own.
+
+    `top_level` are the names in `/`, which it can no longer list.
+    """
     if abi := landlock.version():
         own = (*writable, "/dev", view.TMP, view.SHM, f"/proc/{os.getpid()}")
-        landlock.restrict(abi, own, ["/"], scoped=False)
+        elsewhere = (f"/{name}" for name in top_level if name != "proc")
+        readable = (*elsewhere, *proc.without_other_processes(), f"/proc/{os.getppid()}")
+        landlock.restrict(abi, own, readable, ["/"], scoped=False)
     seccomp.install(seccomp.compiled(calls.after_a_tools_start()))
 
 

@@ -15,7 +15,10 @@ from types import SimpleNamespace
 import pytest
 
 from harness import Evaluator, Settings
+from harness.engine.protocol.evaluating import Order
+from harness.engine.protocol.starting import Tool
 from harness.job import Job
+from harness.schedule.evaluator import run_order
 from harness.sources.reading import read_source
 from harness.system import confinement
 from harness.system.paths import cache_dir
@@ -210,13 +213,14 @@ def machine(request, tmp_path_factory):
         settings = Settings(mode="eval", time_budget_s=0.01, allow_read=[home / "granted"], allow_env=["FACTOR"])
         evaluator = held.enter_context(Evaluator(settings))
 
-        def judge(top, level, check_only=True):
+        def judge(top, level, check_only=True, tool=None):
             (path := home / "solutions/s.py").write_text(solution("return x * FACTOR", top))
             asked = replace(evaluator.settings, sandbox=level, check_only=check_only)
-            return next(evaluator.run([Job(read_source(home / "problems/p.py"), read_source(path), asked)]))[1]
+            job = Job(read_source(home / "problems/p.py"), read_source(path), asked)
+            return run_order(evaluator, job, Order(tool=tool)) if tool else next(evaluator.run([job]))[1]
 
-        def errors(deeds, level, more=""):
-            record = judge(TRIES_EACH.format(names=names, deeds=deeds) + more, level)
+        def errors(deeds, level, more="", tool=None):
+            record = judge(TRIES_EACH.format(names=names, deeds=deeds) + more, level, tool=tool)
             assert record.verdict == "correct", record.reason + record.log
             return json.loads(next(line for line in record.log.splitlines() if line.startswith("{")))
 
@@ -257,6 +261,15 @@ def test_a_child_can_compute(machine, level, device):
     program = f"import torch; print(torch.ones(2, device={device!r}).sum().item())"
     deed = f"assert run(sys.executable, '-c', {program!r}) == '2.0\\n'"
     assert machine.errors({"child": deed}, level) == {"child": ""}
+
+
+def test_under_a_tool_nothing_more_can_be_reached(machine):
+    tool = Tool(("sh", "-c", '"$@"; true', "sh"), {})
+    refused = {name: deed for name, deed in REFUSED.items() if "keeper" not in name}  # its parent is now the tool
+    errors = machine.errors(refused, "auto", tool=tool)
+    assert [name for name, error in errors.items() if not error or "NameError" in error] == []
+    failed = [name for name, error in machine.errors(ALLOWED, "auto", tool=tool).items() if error]
+    assert failed == ["a manager"]  # only the tool may connect
 
 
 def test_strict_hides_the_users_folders(machine):
