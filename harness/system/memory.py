@@ -4,7 +4,9 @@ The harness can recover from a failed allocation. Without a limit Linux would gr
 its pages are touched: perhaps the solution's, or the user's own.
 """
 
+import ctypes
 import fcntl
+import mmap
 import os
 import resource
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from harness.system.libc import checked, libc
 
 _LIFETIME_SHARE = 0.6
 _USABLE_SHARE = 0.9
+_MADV_HUGEPAGE = 14
 # conda-forge's Python is built for an old glibc, and has neither `os.memfd_create` nor these.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 
@@ -53,6 +56,11 @@ def within_free_memory() -> Iterator[None]:
 def _allow(more_bytes: int, ceiling: int, hard: int) -> None:
     most = psutil.Process().memory_info().data + more_bytes
     resource.setrlimit(resource.RLIMIT_DATA, (most if ceiling == resource.RLIM_INFINITY else min(most, ceiling), hard))
+
+
+def prefer_huge_pages(address: int, size_bytes: int) -> None:
+    """For new memory that is about to be filled, where page faults would take as long as the filling."""
+    libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(size_bytes), _MADV_HUGEPAGE)
 
 
 def memory_file(name: str) -> int:

@@ -4,16 +4,17 @@ Drawing on the card would be faster still, but gives other values. Three weights
 equal one fused weight, and a verdict would depend on the model's size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from harness.engine.model import twister
+from harness.system import memory
 from harness.system.processes import usable_cores
 
 Fill = Callable[..., torch.Tensor]
@@ -54,6 +55,7 @@ def _filling(fill: Fill) -> Fill:
         if not _can_split(tensor, fill):
             return fill(tensor, *args, **kwargs)
         generator = kwargs.pop("generator", None) or torch.default_generator
+        memory.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         _in_parts(lambda part, **own: fill(part, *args, **kwargs, **own), tensor.detach().view(-1), generator, PART)
         return tensor
 
@@ -95,14 +97,22 @@ def splits_exactly(fill: Fill, dtype: torch.dtype) -> bool:
 
 
 def _in_parts(fill: Fill, flat: torch.Tensor, generator: torch.Generator, size: int) -> None:
-    """Each part gets a generator that starts where the part before it will end."""
-    blocks = size // twister.BLOCK * (2 if flat.dtype == torch.float64 else 1)
-    *parts, last = flat.tensor_split(list(range(size, len(flat) - size + 1, size)))
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    """Each run of parts gets a generator that starts where the run before it will end."""
+
+    def fill_each(run: Sequence[torch.Tensor], own: torch.Generator) -> None:
+        for part in run:
+            fill(part, generator=own)
+
+    parts, cores = flat.tensor_split(list(range(size, len(flat) - size + 1, size))), usable_cores()
+    # Jumps follow one another, so there are few. Each new distance takes 25 ms to work out, so it is a power of two.
+    length = 1 << (len(parts) // (4 * cores)).bit_length()
+    blocks = length * size // twister.BLOCK * (2 if flat.dtype == torch.float64 else 1)
+    *runs, last = (parts[start : start + length] for start in range(0, len(parts), length))
+    with ThreadPoolExecutor(cores) as pool:
         filled = []
-        for part in parts:
-            filled.append(pool.submit(partial(fill, part, generator=generator.clone_state())))
+        for run in runs:
+            filled.append(pool.submit(fill_each, run, generator.clone_state()))
             twister.jump(generator, blocks)
-        fill(last, generator=generator)
+        fill_each(last, generator)
     for future in filled:
         future.result()

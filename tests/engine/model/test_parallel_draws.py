@@ -73,6 +73,13 @@ def test_a_jump_ends_where_drawing_does(blocks, drawn_before):
     assert torch.equal(*(torch.rand(2000, generator=one) for one in (drawing, jumping)))
 
 
+def test_a_larger_tensor_takes_no_more_jumps(jumps):
+    for count in (100, 101, 1000):
+        jumps.clear()
+        assert all(map(torch.equal, *both_ways(lambda: [torch.empty(count, twister.BLOCK).uniform_()])))  # noqa: B023
+        assert 3 <= len(jumps) <= 16
+
+
 def test_what_cannot_be_split_is_left_to_torch(jumps):
     def draw():
         with torch.inference_mode():
