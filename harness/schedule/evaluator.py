@@ -27,6 +27,7 @@ from harness.system import confinement
 from harness.system.cards import Card
 
 _JUDGE = Order()
+_SUBMITTED_TOGETHER = 256  # one at a time, the first problem's solutions would take every judge
 _PATH = re.compile(r"[^\n=#]{1,4096}\.(?:py|txt|md|json)")
 _FOR_A_FILE = "For a file, pass Path(name).read_text()."
 
@@ -35,7 +36,7 @@ class _Backend(Protocol):
     card: Card
     versions: dict[str, str]
 
-    def submit(self, task: Task) -> None: ...
+    def submit(self, *tasks: Task) -> None: ...
 
     def card_states(self) -> list[CardState]: ...
 
@@ -148,12 +149,15 @@ class Evaluator:
         self, jobs: Sequence[Job], on_stage: Callable[[Job, str], None] | None, order: Order
     ) -> Iterator[tuple[int, Record]]:
         finished: queue.SimpleQueue[Future[Record]] = queue.SimpleQueue()
-        pending = {}
+        pending: dict[Future[Record], int] = {}
         try:
-            for index, job in enumerate(jobs):
-                future = start(self, job, order, partial(on_stage, job) if on_stage else None)
-                pending[future] = index
-                future.add_done_callback(finished.put)
+            for first in range(0, len(jobs), _SUBMITTED_TOGETHER):
+                batch = jobs[first : first + _SUBMITTED_TOGETHER]
+                tasks = [self._task(job, order, partial(on_stage, job) if on_stage else None) for job in batch]
+                for index, task in enumerate(tasks, first):
+                    pending[task.future] = index
+                    task.future.add_done_callback(finished.put)
+                self._backend.submit(*tasks)
             while pending:
                 future = finished.get()
                 yield pending.pop(future), future.result()

@@ -58,15 +58,16 @@ class Local:
     def warm_up(self, settings: Settings) -> None:
         self._server.of(settings).start()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, *tasks: Task) -> None:
         with self._lock:
             if self._closed:
                 raise HarnessError("The evaluator is closed.")
-            self._backlog.add(task)
-            if task.may_build:
-                self._builders.submit(self._build, task)
-            else:
-                self._backlog.make_ready(task)
+            for task in tasks:
+                self._backlog.add(task)
+                if task.may_build:
+                    self._builders.submit(self._build, task)
+                else:
+                    self._backlog.make_ready(task)
             self._dispatch()
 
     def card_states(self) -> list[CardState]:

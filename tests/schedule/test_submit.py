@@ -1,6 +1,7 @@
 """`Evaluator.submit`: settings for one call, cancelling, and reuse."""
 
 import concurrent.futures
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import pytest
 from harness import Evaluator, HarnessError, Settings, UsageError, Verdict
 from harness.engine.protocol.evaluating import Order
 from harness.job import Job, Source
-from harness.schedule import reuse
+from harness.schedule import local, reuse
+from harness.schedule.judge_client import JudgeClient
 from harness.schedule.task import Task
 
 from made_records import record
@@ -88,3 +90,19 @@ def test_given_a_path_it_says_that_it_wants_text(evaluator):
             call()
     reply = evaluator.evaluate(problem("return x"), "solutions/p/mine.py")
     assert reply.verdict == "compile_error" and "read_text()" in reply.reason
+
+
+def test_each_problem_of_a_run_gets_a_judge_before_any_gets_a_second(monkeypatch):
+    started, all_at_work = [], threading.Barrier(3)
+
+    def judge(client, task):
+        started.append(task.job.problem.text.strip())
+        all_at_work.wait(60)
+        return record()
+
+    monkeypatch.setattr(local, "judges_per_card", lambda *_: 3)
+    monkeypatch.setattr(local, "find_cards", lambda _, find=local.find_cards: find("cpu"))
+    monkeypatch.setattr(JudgeClient, "judge", judge)
+    with Evaluator(Settings(sandbox="off")) as evaluator:
+        assert len(list(evaluator.evaluate_many((name, f"s{number}") for name in "abc" for number in range(3)))) == 9
+    assert sorted(started[:3]) == ["a", "b", "c"]

@@ -100,11 +100,12 @@ class Cluster:
         self._thread.start()
         atexit.register(self.close)  # so that it runs before Ray's own
 
-    def submit(self, task: Task) -> None:
+    def submit(self, *tasks: Task) -> None:
         with self._submit_lock:
             if self._closing.is_set():
                 raise self._failure
-            self._inbox.put(_Task(task))
+            for task in tasks:
+                self._inbox.put(_Task(task))
 
     def card_states(self) -> list[CardState]:
         """One for each judge. A card whose judge was lost is absent."""

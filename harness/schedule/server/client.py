@@ -51,11 +51,12 @@ class Remote:
             raise
         self.card, self.versions = self.offer.card, self.offer.versions
 
-    def submit(self, task: Task) -> None:
+    def submit(self, *tasks: Task) -> None:
         with self._lock:
             if self._closed:
                 raise HarnessError("The evaluator is closed.")
-            self._loop.call_soon_threadsafe(self._begin, task)
+            for task in tasks:
+                self._loop.call_soon_threadsafe(self._begin, task)
 
     def card_states(self) -> list[CardState]:
         """Empty. The server reports its cards at /health."""
