@@ -72,6 +72,14 @@ class Lock:
     def slots(self) -> "Slots":
         return Slots(self._path)
 
+    def is_awaited(self) -> bool:
+        """Whether a request waits at the turnstile while this one shares the card."""
+        if self._hold != _Hold.SHARED:
+            return False
+        if (turnstile := _locked_if_free(f"{self._path}.turn")) is not None:
+            _unlock(turnstile)
+        return turnstile is None
+
     def give_way(self) -> None:
         """Lets a waiting exclusive request go first."""
         if self._hold == _Hold.SHARED:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
 class OperatorMode(TorchDispatchMode):
@@ -30,7 +29,12 @@ class OperatorMode(TorchDispatchMode):
 
 
 def dense_tensors(values: Any) -> Iterator[torch.Tensor]:
-    return (t for t in tree_leaves(values) if isinstance(t, torch.Tensor) and t.layout == torch.strided)
+    """Among an operator's arguments or results. `tree_leaves` would take longer than all else that a mode does."""
+    if isinstance(values, (tuple, list, dict)):
+        for value in values.values() if isinstance(values, dict) else values:
+            yield from dense_tensors(value)
+    elif isinstance(values, torch.Tensor) and values.layout == torch.strided:
+        yield values
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -45,6 +45,7 @@ class Oracle:
         arguments: Arguments | None = None,
         on_host: OnHost = nullcontext,
         take_peak_bytes: Callable[[], int] = int,
+        before_call: Callable[[], object] = lambda: None,
     ) -> None:
         """`dtype` is what the truth is worked out in. Raises NoTruth if the reference does not work in it."""
         self.inputs, self.dtype, settings = inputs, dtype, inputs.settings
@@ -53,7 +54,8 @@ class Oracle:
         self.models = Models(inputs, arguments or inputs.init_arguments(seed), self.trials, on_host)
         eager_bytes = take_peak_bytes()
         convolutions = [CONVOLUTION] if settings.device == "cuda" or allow_tf32 else []
-        self._precisions = Precisions(self.models, dtype, frozenset(convolutions + [MATMUL] * allow_tf32))
+        tf32 = frozenset(convolutions + [MATMUL] * allow_tf32)
+        self._precisions = Precisions(self.models, dtype, tf32, before_call)
         self._solver = Solver(inputs, self._precisions)
         self._timeline = Timeline(self.declared, self._precisions.save, self._solver.advance)
         self._kept: dict[History, Answer] = {}

@@ -40,8 +40,11 @@ class Runs:
 class Precisions:
     """Keeps the reference's models in step."""
 
-    def __init__(self, models: Models, dtype: torch.dtype | None, tf32: frozenset[str]) -> None:
+    def __init__(
+        self, models: Models, dtype: torch.dtype | None, tf32: frozenset[str], before_call: Callable[[], object]
+    ) -> None:
         self.models, self._dtype, self.has_truth = models, dtype, dtype is not None
+        self._before_call = before_call
         self._tf32 = tf32 & (models.traits("train").products | models.traits("eval").products)
         self._exact = models.twin(dtype) if dtype else None
         self._truncating = models.twin() if self._tf32 else None
@@ -136,6 +139,7 @@ class Precisions:
 
     def _run(self, caller: ModelCaller, inputs: Arguments, trial: Trial, *modes: Mode) -> Leaves:
         """The leaves, less the inputs that the reference leaves alone, and safe from its next call."""
+        self._before_call()
         traits, leaves = self.models.traits(trial.mode), {}
         for name, leaf in run(caller, inputs, trial, [*[Unwritten(marks=False)] * traits.allocates, *modes]).items():
             if name in traits.untouched:

@@ -94,6 +94,31 @@ if any(frame.name == "check_made_call" for frame in traceback.extract_stack()):
     assert (record.verdict, first, set(others)) == ("correct", "alone", {"shared"})
 
 
+def test_a_timing_need_not_wait_for_all_the_calls_of_an_answer(scripted, tmp_path):
+    """The first call in float64 lets a timing ask for the card. The next call notes whether it has had it."""
+    asks_for_the_card = f"""
+import threading
+from harness.system.cards import find_cards
+from harness.system.lock import Lock
+lock, state = lambda: Lock(find_cards("cpu")[0], "time"), globals()
+def timing():
+    with lock().exclusive():
+        state["has_timed"] = True
+if state.get("has_asked"):
+    print(state.get("has_timed"), file=open({str(tmp_path / "log")!r}, "a"))
+elif x.dtype == torch.float64:
+    state["has_asked"] = True
+    with (sharer := lock()).shared():
+        threading.Thread(target=timing).start()
+        while not sharer.is_awaited():
+            pass
+return x.relu()
+"""
+    settings = replace(scripted.settings, check_only=True)
+    assert scripted.submit(problem(asks_for_the_card), solution("return x.relu()"), settings).result().verdict.accepted
+    assert set((tmp_path / "log").read_text().split()) == {"True"}
+
+
 def test_a_blocks_outputs_are_freed_without_a_garbage_collection(scripted):
     """Its own buffer makes the worker copy outputs. The second output is new in each call."""
     top = "import gc, weakref\ngc.disable()\nmade = []"
@@ -138,6 +163,20 @@ def test_a_solution_whose_processes_differ_is_timed_in_several(scripted):
     (timing,) = scripted.submit(problem(in_each), solution(in_each), settings).result().timings
     assert len(timing.processes) >= 3 and timing.speedup.high > 1.001 * timing.speedup.low
     assert timing.time.value_us == median(timing.solution_us)
+
+
+def test_one_whose_timed_calls_take_long_to_check_is_timed_in_one(scripted):
+    in_each = "import os\n" + SPEND.format("3000 + os.getpid() % 97 * 30")
+    takes_long = """
+import time, traceback
+from harness import limits
+if any(frame.name == "check_made_call" for frame in traceback.extract_stack()):
+    limits.SLOW_S = 1.0
+    time.sleep(1)
+"""
+    settings = replace(scripted.settings, mode="eval", time_budget_s=0.1)
+    (timing,) = scripted.submit(problem(takes_long + in_each), solution(in_each), settings).result().timings
+    assert len(timing.processes) == 1
 
 
 def test_timed_inputs_are_fresh_and_do_not_follow_from_the_seed(scripted, tmp_path):

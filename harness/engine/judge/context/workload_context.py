@@ -98,6 +98,7 @@ class WorkloadContext:
                         allow_tf32=self.inputs.settings.allow_tf32,
                         on_host=self._on_host if self._access.is_gpu else nullcontext,
                         take_peak_bytes=device.take_peak_bytes,
+                        before_call=self._give_way,
                     )
                 for trial in oracle.jittered_trials():
                     with guard.step(trial.name, trial=trial):
@@ -133,6 +134,13 @@ class WorkloadContext:
                 wanted = wanted.with_room_for(weight_bytes, self._access.card.memory_bytes)
             self._access.slots.resize(wanted.slots)
         self._access.limit_memory(wanted.judge)
+
+    def _give_way(self) -> None:
+        """An answer takes several calls. A timing that had to wait for all of them would hold up every other judge."""
+        if self._access.lock.is_awaited():
+            self._access.device.synchronize()
+            with watchdog_paused():
+                self._access.lock.give_way()
 
     def _drop_a_large_model(self) -> None:
         if self._oracle and self._oracle.needs.parameter_bytes > KEPT_MODEL_BYTES:

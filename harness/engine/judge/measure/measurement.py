@@ -60,8 +60,8 @@ class Measurement:
         self._rows = {row[0].trial.mode: row for row in rows}
         self._cells, before_s = list(chain.from_iterable(rows)), worker.spent_s
         self._sample_in(worker, checker, self._effort)
-        self._is_slow = worker.spent_s - before_s > limits.SLOW_S
         self._next_s = worker.spent_s - before_s  # about what another process would take
+        self._is_slow = self._next_s + self._processes[0].checking_s > limits.SLOW_S
 
     @property
     def launches(self) -> dict[str, tuple[Launch, ...]]:

@@ -66,6 +66,7 @@ class Samples:
     was_witnessed: bool
     cpu_drawing_s: float  # it counts against the budget for further processes
     check_s: float  # the least that checking one call took
+    checking_s: float  # for all the calls, without any wait for the card
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Sampler:
         self._reference, self._worker, self._checker = reference, worker, checker
         self._access, self._effort, self._secret = access, effort, secret
         self._checking_s, self._check_s, self._checked_modes = 0.0, effort.check_s, set[str]()
+        self._checked_calls = 0
 
     def sample(self, cells: Sequence[Cell]) -> Samples:
         """Raises Rejected. Tracing slows a process's launches for good, so it comes after all the loops."""
@@ -110,7 +112,8 @@ class Sampler:
             cautions = health.inspect(access.card)
             for cell, samples in zip(cells, found, strict=True) if access.is_gpu and self._effort.traced_calls else ():
                 self._traces(blocks, cell, samples)
-            return Samples(found, empty_us, cautions, blocks.is_witnessed, blocks.cpu_drawing_s, self._check_s)
+            costs = blocks.cpu_drawing_s, self._check_s, self._check_s * self._checked_calls
+            return Samples(found, empty_us, cautions, blocks.is_witnessed, *costs)
 
     def _warm_up(self, cell: Cell) -> Findings:
         """A new shape may mean compiling and tuning, which need not keep others off the card."""
@@ -197,6 +200,7 @@ class Sampler:
                 blocks.check(block, number, self._checker)
                 self._check_s = min(self._check_s or math.inf, time.monotonic() - before)
         self._checked_modes.add(mode)
+        self._checked_calls += len(chosen)
         self._checking_s += time.monotonic() - started
 
     def _traces(self, blocks: Blocks, cell: Cell, samples: CellSamples) -> None:
