@@ -87,11 +87,14 @@ def confine(policy: Policy, handover: socket.socket | None = None, by: Means | N
     writable, has_view = [*policy.writable, own], by.namespaces and bool(policy.temporary or not by.landlock)
     readable, listed, must_hide = policy.readable, policy.listed, not (policy.sees_processes or policy.is_tool)
     if has_view:
-        is_privileged = bool(_capabilities() & _ADMINISTER) and bool(by.landlock or policy.reads_counters)
-        view.unshare(as_user=not is_privileged)
+        is_privileged, must_cover = bool(_capabilities() & _ADMINISTER), not (policy.sees_processes or by.landlock)
+        if is_privileged and must_cover:  # before the user namespace, in which it could not
+            view.unshare(as_user=False)
+            view.hide_other_processes()
+        view.unshare(as_user=not (is_privileged and (by.landlock or policy.reads_counters)))
         view.build(policy.temporary, set(writable), set(readable), listed, whole=not by.landlock)
         writable += [view.TMP, view.SHM]
-        if not (policy.sees_processes or by.landlock):
+        if must_cover:
             view.cover_other_processes()
         elif must_hide and is_privileged:
             must_hide = not view.hide_other_processes()

@@ -60,7 +60,10 @@ def build(
 
 
 def hide_other_processes() -> bool:
-    """/proc then shows only those that Landlock lets it trace. Only root may mount it without a PID namespace."""
+    """/proc then shows only those that it may trace, which Landlock or a user namespace keeps to its own.
+
+    Only root may mount it without a PID namespace, and CUDA cannot share memory across one of those.
+    """
     with suppress(OSError):
         _mount("proc", "/proc", "proc", sum(_LOCKED_FLAGS.values()), "hidepid=ptraceable")
         return True
