@@ -17,6 +17,7 @@ from harness.build.outcome import CompileError
 from inline_builds import line_of, needs_nvcc, run
 from texts import ROOT
 
+UNCACHED = f"// {uuid.uuid4()}"  # a source with it is in no cache that an earlier run left
 FUNCTIONS = """
 torch::Tensor scale(const torch::Tensor& x, double by, bool negate) { return x * (negate ? -by : by); }
 int64_t count(std::vector<int64_t> sizes, torch::IntArrayRef more, int step) { return (sizes.size() + more[0]) * step; }
@@ -32,6 +33,7 @@ void complain(std::string kind) {
 }
 float half_of(float x) { return x / 2; }
 """
+FUNCTIONS += f"{UNCACHED}\n"
 X = torch.arange(3.0)
 CALLS = [
     *[("scale", X, 2, False), ("scale", X, 0.5, 1), ("scale", X, torch.tensor(2.0), None), ("scale", 1.0, 2, False)],
@@ -128,7 +130,7 @@ def test_templates_are_split_and_an_edit_rebuilds_only_the_kernels(commands):
     assert all(kernel.registers > 0 for kernel in build.kernels)
 
     commands.clear()
-    new_line = f"    if (n < 0) return;  // {uuid.uuid4()}\n"  # in no cache that an earlier run left
+    new_line = f"    if (n < 0) return;  {UNCACHED}\n"
     edited = KERNELS.replace("    __syncthreads();\n", f"    __syncthreads();\n{new_line}")
     intercept._keys_by_name.pop("kernels")  # as in a new worker, where the name is free
     assert run(edited).builds[0].key != build.key
@@ -189,7 +191,7 @@ ext = load_inline("lines", "", cuda, no_implicit_headers=True, is_python_module=
 
 @needs_nvcc
 def test_line_info_names_the_python_file(commands):
-    result = run(PLAIN_CUDA, lineinfo=True)
+    result = run(PLAIN_CUDA.replace("x[0]);", f"x[0]);  {UNCACHED}"), lineinfo=True)
     objects = [part for part in commands[-1] if part.endswith("unit.o")]
     ptx = (Path(objects[-1]).parent / "cuda.ptx").read_text()
     assert result.builds[0].method == "plain"
@@ -357,7 +359,7 @@ def test_the_stock_command_runs_only_where_a_fast_route_could_be_the_cause(monke
     monkeypatch.setattr(Compiler, "compile", spy)
     source = f'''
 cuda = """
-__global__ void fill(float* y) {{ {kernel} }}  // here
+__global__ void fill(float* y) {{ {kernel} }}  // here {UNCACHED}
 void launch(torch::Tensor x) {{ {host} fill<<<1, 1>>>(x.data_ptr<float>()); }}
 """
 ext = load_inline("faulty", "void launch(torch::Tensor x);", cuda, functions="launch")
