@@ -85,7 +85,8 @@ def test_a_cache_that_is_deleted_under_a_solution(own):
     top = "from torch.utils.cpp_extension import CUDA_HOME, load_inline\n"
     top += "assert not CUDA_HOME or __import__('os').listdir(CUDA_HOME)\n"
     top += f"load_inline('one', {source!r}, no_implicit_headers=True, is_python_module=False)"
-    shutil.rmtree(own.folder / "cache")
+    # At one stroke, since the size of the last solution's caches is written there just after its record.
+    shutil.rmtree((own.folder / "cache").rename(own.folder / "deleted"))
     assert own.evaluate(PROBLEM, solution("return x.relu()", top)).reason == ""
 
 
