@@ -74,11 +74,7 @@ class Lock:
 
     def is_awaited(self) -> bool:
         """Whether a request waits at the turnstile while this one shares the card."""
-        if self._hold != _Hold.SHARED:
-            return False
-        if (turnstile := _locked_if_free(f"{self._path}.turn")) is not None:
-            _unlock(turnstile)
-        return turnstile is None
+        return self._hold == _Hold.SHARED and _is_taken(f"{self._path}.turn")
 
     def give_way(self) -> None:
         """Lets a waiting exclusive request go first."""
@@ -153,9 +149,8 @@ class Slots:
         return len(self) == count
 
     def _yield_s(self, count: int) -> float:
-        if (free := _locked_if_free(f"{self._path}.most")) is None:
+        if _is_taken(f"{self._path}.most"):
             return _BEHIND_MOST_YIELD_S
-        _unlock(free)
         return _WHOLE_CARD_YIELD_S if count > SLOTS // 2 else _YIELD_S
 
     def _take_free_slots(self, count: int) -> bool:
@@ -214,6 +209,12 @@ def _locked_if_free(path: str) -> int | None:
         os.close(descriptor)
         return None
     return descriptor
+
+
+def _is_taken(path: str) -> bool:
+    if (descriptor := _locked_if_free(path)) is not None:
+        _unlock(descriptor)
+    return descriptor is None
 
 
 def _unlock(descriptor: int) -> None:

@@ -61,7 +61,8 @@ class Measurement:
         self._cells, before_s = list(chain.from_iterable(rows)), worker.spent_s
         self._sample_in(worker, checker, self._effort)
         self._next_s = worker.spent_s - before_s  # about what another process would take
-        self._is_slow = self._next_s + self._processes[0].checking_s > limits.SLOW_S
+        first = self._processes[0]
+        self._is_slow = self._next_s + first.checked_calls * first.check_s > limits.SLOW_S
 
     @property
     def launches(self) -> dict[str, tuple[Launch, ...]]:

@@ -66,7 +66,7 @@ class Samples:
     was_witnessed: bool
     cpu_drawing_s: float  # it counts against the budget for further processes
     check_s: float  # the least that checking one call took
-    checking_s: float  # for all the calls, without any wait for the card
+    checked_calls: int
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Sampler:
             cautions = health.inspect(access.card)
             for cell, samples in zip(cells, found, strict=True) if access.is_gpu and self._effort.traced_calls else ():
                 self._traces(blocks, cell, samples)
-            costs = blocks.cpu_drawing_s, self._check_s, self._check_s * self._checked_calls
+            costs = blocks.cpu_drawing_s, self._check_s, self._checked_calls
             return Samples(found, empty_us, cautions, blocks.is_witnessed, *costs)
 
     def _warm_up(self, cell: Cell) -> Findings:
