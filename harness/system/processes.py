@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -48,6 +49,15 @@ def fork_helper(work: Callable[[], object], kept: int) -> None:
         finally:
             os._exit(0)
     libc.prctl(_PR_SET_PTRACER, pid, 0, 0, 0)
+
+
+def end_as(wait_status: int) -> NoReturn:
+    """Ends this process as a child has ended, by the same signal or with the same code."""
+    if (code := os.waitstatus_to_exitcode(wait_status)) < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
 
 
 def kill_tree(pid: int) -> None:
@@ -106,13 +116,16 @@ def activity_of(pids: Iterable[int]) -> Activity:
 class Descendants:
     """Those of one process. Listing them takes milliseconds, so that waits until the system has made a new one."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid, self._newest, self._pids = pid, "", list[int]()
+    def __init__(self, pid: int, *, without_children: bool = False) -> None:
+        self._pid, self._without_children = pid, without_children
+        self._newest, self._pids = "", list[int]()
 
     def pids(self) -> list[int]:
         newest = Path("/proc/loadavg").read_text().split()[-1]
         if newest != self._newest or newest == "0":  # gVisor does not say
             self._newest, self._pids = newest, []
             with contextlib.suppress(psutil.Error):
-                self._pids = [child.pid for child in psutil.Process(self._pid).children(recursive=True)]
+                root = psutil.Process(self._pid)
+                left_out = root.children() if self._without_children else []
+                self._pids = [process.pid for process in root.children(recursive=True) if process not in left_out]
         return self._pids

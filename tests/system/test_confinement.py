@@ -1,37 +1,56 @@
-"""What a confined process sees of others. tests/engine/sandbox has the rest, through the evaluator."""
+"""A PID namespace, for a user who is not root. tests/engine/sandbox has the rest, through the evaluator."""
 
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
-
-from harness.system import confinement
 
 from texts import ROOT
 
-READS_A_LATER_COMMAND_LINE = """
-import os
-from dataclasses import replace
+IN_A_NAMESPACE = """
+import ctypes, os, subprocess
 from harness.system import confinement
-by = confinement.means() if {with_landlock} else replace(confinement.means(), landlock=0)
-confinement.confine(confinement.Policy((), ("/proc", "/usr")), by=by)
-for pid in ("self", input("confined\\n")):
+confinement.landlock.version = lambda: 0
+if os.geteuid() == 0:
+    os.setgid(65534), os.setuid(65534)
+    ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which a change of user clears
+os.chdir("/")
+if lacking := confinement.missing():
+    raise SystemExit(print(lacking))
+confinement.enter_pid_namespace()
+"""
+READS_COMMAND_LINES = """
+confinement.confine(confinement.Policy((), ("/proc", "/usr")))
+for pid in ("self", 1, input("ready\\n")):
     try:
-        print(bool(os.read(os.open(f"/proc/{{pid}}/cmdline", os.O_RDONLY), 100)))
+        print(bool(os.read(os.open(f"/proc/{pid}/cmdline", os.O_RDONLY), 100)))
     except OSError:
         print(False)
 """
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 
-@pytest.mark.parametrize("with_landlock", [True, False])
-def test_a_process_that_starts_later_is_hidden_too(with_landlock):
-    code = READS_A_LATER_COMMAND_LINE.format(with_landlock=with_landlock)
-    if with_landlock and not confinement.means().landlock:
-        pytest.skip("needs Landlock")
-    if not with_landlock and not (confinement._capabilities() & confinement._ADMINISTER and confinement.covered()):
-        pytest.skip("needs root, and namespaces")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, **pipes) as confined:
-        assert confined.stdout.readline() == "confined\n"
-        with subprocess.Popen(["cat"], **pipes) as later:
-            assert confined.communicate(f"{later.pid}\n")[0].split() == ["True", "False"]
+def started(code):
+    process = psutil.Popen([sys.executable, "-c", IN_A_NAMESPACE + code], cwd=ROOT, **PIPES)
+    if (line := process.stdout.readline()).startswith(("Landlock", "seccomp")):
+        process.communicate()
+        pytest.skip(f"needs {line}")
+    assert line == "ready\n"
+    return process
+
+
+def test_a_process_that_starts_later_is_hidden_too():
+    with started(READS_COMMAND_LINES) as confined, subprocess.Popen(["cat"], **PIPES) as later:
+        assert confined.communicate(f"{later.pid}\n")[0].split() == ["True", "False", "False"]
+
+
+@pytest.mark.parametrize(("end", "code"), [("os._exit(3)", 3), ("os.kill(os.getpid(), 15)", -signal.SIGTERM)])
+def test_the_caller_ends_as_its_child_does_and_leaves_nothing(end, code):
+    daemon = "subprocess.run('setsid sleep 600 >&- &', shell=True)"
+    with started(f"{daemon}\ninput('ready\\n')\n{end}") as caller:
+        inside = caller.children(recursive=True)
+        caller.communicate("\n")
+    assert caller.returncode == code
+    assert len(inside) == 3 and not any(process.is_running() for process in inside)

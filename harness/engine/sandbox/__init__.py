@@ -124,6 +124,13 @@ def shown_to(level: str, granted: Sequence[str], folders: Sequence[str]) -> Show
     return user_files.public(roots) + user_files.granted([os.environ["HF_HUB_CACHE"], *granted])
 
 
+def has_pid_namespace(level: str) -> bool:
+    """Whether a worker and its keeper have one. Only where nothing else hides the other processes, because NVIDIA does
+    not promise that CUDA IPC crosses one.
+    """
+    return level != "off" and not confinement.missing() and not confinement.means().landlock
+
+
 def cannot_be_enforced(level: str, lacking: str, machine: str = "this machine") -> str:
     return (
         f"--sandbox {level} needs {lacking}, which {machine} lacks. To run code that you trust unconfined, give "

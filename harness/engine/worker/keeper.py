@@ -19,11 +19,11 @@ from harness.build.commands import CompilerFailed
 from harness.build.outcome import BuildTimeout, NeedsGpu, ToolMissing
 from harness.engine.protocol.building import BuildRefused, BuildWanted, Built, CheckTools, Refusal
 from harness.engine.protocol.starting import Done, Established, StartWorker
-from harness.engine.sandbox import Sandbox
+from harness.engine.sandbox import Sandbox, has_pid_namespace
 from harness.errors import HarnessError, UsageError
-from harness.system import disk, usage
+from harness.system import confinement, disk, usage
 from harness.system.channel import Channel, Garbled
-from harness.system.processes import adopt_orphans, die_with_parent
+from harness.system.processes import adopt_orphans, die_with_parent, end_as
 
 _REQUEST_BYTES = 64 << 20
 # A header of the user's that a macro names by its whole path. The worker may be allowed to read it.
@@ -34,6 +34,8 @@ _MORE_TASKS = 16_384  # that its user may have, beyond all that the machine has 
 def split_off(sandbox: Sandbox, facts: socket.socket, request: StartWorker) -> tuple[socket.socket, socket.socket]:
     """Forks. The child gets its sockets to the keeper and to the supervisor. The keeper ends as the child does."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if has_pid_namespace(sandbox.level):  # with the worker, so that an id means the same process to both
+        confinement.enter_pid_namespace()
     (ours, theirs), (supervising, handover) = socket.socketpair(), socket.socketpair()
     to_the_judge = Channel(facts)
     if sandbox.caches and _has_files(sandbox.caches):
@@ -58,12 +60,7 @@ def split_off(sandbox: Sandbox, facts: socket.socket, request: StartWorker) -> t
         (_end_on_excess, watcher, to_the_judge),
     ):
         threading.Thread(target=work, args=arguments, daemon=True).start()
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if code < 0:
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
-    os._exit(code)
+    end_as(os.waitpid(pid, 0)[1])
 
 
 def _has_files(caches: str) -> bool:

@@ -1,12 +1,13 @@
 """Confines a process and all that it starts, without root.
 
-Landlock decides which files it may use, or where there is none a view that holds no others. A seccomp filter refuses
-the network, other processes and shared memory, and asks a supervisor about what it cannot decide.
+Landlock decides which files it may use, or where there is none a view that holds no others, in a PID namespace. A
+seccomp filter refuses the network, other processes and shared memory, or leaves the decision to a supervisor.
 """
 
 import ctypes
 import errno
 import os
+import signal
 import socket
 import struct
 import warnings
@@ -17,6 +18,7 @@ from functools import cache
 
 from harness.system.confinement import calls, landlock, proc, seccomp, view
 from harness.system.libc import checked, libc
+from harness.system.processes import adopt_orphans, die_with_parent, end_as
 
 _PR_SET_NO_NEW_PRIVS, _CAPABILITIES_V3 = 38, 0x20080522
 _OVERRIDE_PERMISSIONS, _ADMINISTER, _MONITOR = 1 << 1, 1 << 21, 1 << 38  # CAP_DAC_OVERRIDE, _SYS_ADMIN and _PERFMON
@@ -62,7 +64,7 @@ def missing() -> str:
         return "seccomp filters on x86-64 or AArch64"
     if landlock.version() or means().namespaces:
         return ""
-    return "Landlock (Linux 5.13 or later) or else user namespaces"
+    return "Landlock (Linux 5.13 or later) or else user namespaces in which /proc can be mounted"
 
 
 def covered() -> tuple[str, ...]:
@@ -79,6 +81,29 @@ def prepare() -> None:
             _filter(by.landlock, by.namespaces, False, by.supervisor, lacks_proc)
 
 
+def enter_pid_namespace() -> None:
+    """Returns in a child, which sees no process outside. The caller waits for it, and ends as it does.
+
+    Its other child is the namespace's first process, which only waits: that one could not end itself by a signal.
+    """
+    held = _capabilities()
+    view.unshare(as_user=not held & _ADMINISTER, with_pids=True)
+    if (first := os.fork()) == 0:
+        die_with_parent()
+        while True:
+            signal.pause()
+    if second := os.fork():
+        try:
+            status = os.waitpid(second, 0)[1]
+        finally:
+            os.kill(first, signal.SIGKILL)  # and with it all that are left in the namespace
+            os.waitpid(first, 0)
+        end_as(status)
+    adopt_orphans()
+    view.mount_proc()
+    _keep_capabilities(held)
+
+
 def confine(policy: Policy, handover: socket.socket | None = None, by: Means | None = None) -> None:
     """Call it before the process has a second thread. A `Supervisor` serves the other end of `handover`."""
     by = by or means()
@@ -87,14 +112,11 @@ def confine(policy: Policy, handover: socket.socket | None = None, by: Means | N
     writable, has_view = [*policy.writable, own], by.namespaces and bool(policy.temporary or not by.landlock)
     readable, listed, must_hide = policy.readable, policy.listed, not (policy.sees_processes or policy.is_tool)
     if has_view:
-        is_privileged, must_cover = bool(_capabilities() & _ADMINISTER), not (policy.sees_processes or by.landlock)
-        if is_privileged and must_cover:  # before the user namespace, in which it could not
-            view.unshare(as_user=False)
-            view.hide_other_processes()
+        is_privileged = bool(_capabilities() & _ADMINISTER)
         view.unshare(as_user=not (is_privileged and (by.landlock or policy.reads_counters)))
         view.build(policy.temporary, set(writable), set(readable), listed, whole=not by.landlock)
         writable += [view.TMP, view.SHM]
-        if must_cover:
+        if not (policy.sees_processes or by.landlock):
             view.cover_other_processes()
         elif must_hide and is_privileged:
             must_hide = not view.hide_other_processes()
@@ -185,9 +207,10 @@ def _try_a_view() -> bool:
 def _try_a_whole_view() -> bool:
     """Older versions of gVisor show any process's variables to any other, which leaves nothing to enforce."""
     os.chdir("/")
+    enter_pid_namespace()
     confine(Policy((), ("/proc", "/usr"), sees_processes=True), by=Means(0, True, False))
     try:
-        os.close(os.open(f"/proc/{os.getppid()}/environ", os.O_RDONLY))
+        os.close(os.open("/proc/1/environ", os.O_RDONLY))
     except PermissionError:
         return not os.access("/usr", os.W_OK)
     return False

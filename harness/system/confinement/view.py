@@ -16,17 +16,20 @@ from harness.system.libc import checked, libc
 from harness.system.paths import is_within
 
 TMP, SHM = os.path.realpath("/tmp"), os.path.realpath("/dev/shm")
-_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_NEW_MOUNTS, _NEW_USER, _NEW_PIDS = 0x20000, 0x10000000, 0x20000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE, _DETACH = 1, 0x20, 0x1000, 0x4000, 0x80000, 2
 _EMPTY = "/.empty"  # in a whole view
 _ESCAPE = re.compile(rb"\\(\d{3})")
 _LOCKED_FLAGS = {b"nosuid": 2, b"nodev": 4, b"noexec": 8}  # a user namespace may not clear them
 
 
-def unshare(*, as_user: bool) -> None:
-    """`as_user` adds a user namespace, which needs no privilege and keeps it from tracing any process outside."""
+def unshare(*, as_user: bool, with_pids: bool = False) -> None:
+    """`as_user` adds a user namespace, which needs no privilege and keeps it from tracing any process outside.
+
+    `with_pids` adds a PID namespace for its children.
+    """
     user, group = os.geteuid(), os.getegid()
-    checked(libc.unshare(_NEW_MOUNTS | _NEW_USER * as_user), "unshare")
+    checked(libc.unshare(_NEW_MOUNTS | _NEW_USER * as_user | _NEW_PIDS * with_pids), "unshare")
     if as_user:
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
             with suppress(FileNotFoundError):  # gVisor has no `setgroups`
@@ -59,19 +62,21 @@ def build(
     os.chdir(working_directory)
 
 
-def hide_other_processes() -> bool:
-    """/proc then shows only those that it may trace, which Landlock or a user namespace keeps to its own.
+def mount_proc(options: str = "") -> None:
+    """That of its PID namespace. Only root may, unless its user namespace owns that one."""
+    _mount("proc", "/proc", "proc", sum(_LOCKED_FLAGS.values()), options)
 
-    Only root may mount it without a PID namespace, and CUDA cannot share memory across one of those.
-    """
+
+def hide_other_processes() -> bool:
+    """/proc then shows only those that it may trace, which Landlock keeps to its own."""
     with suppress(OSError):
-        _mount("proc", "/proc", "proc", sum(_LOCKED_FLAGS.values()), "hidepid=ptraceable")
+        mount_proc("hidepid=ptraceable")
         return True
     return False
 
 
 def cover_other_processes() -> None:
-    """For a whole view: an empty folder lies over each that is running now."""
+    """For a whole view: an empty folder lies over each that is in its PID namespace now."""
     for pid in set(filter(str.isdecimal, os.listdir("/proc"))) - {str(os.getpid())}:
         with suppress(OSError):  # it has ended
             _mount(_EMPTY, f"/proc/{pid}", flags=_BIND)

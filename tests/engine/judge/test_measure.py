@@ -15,6 +15,9 @@ from harness.system.lock import Lock
 from texts import ROOT, lay_out, problem, run_eval, solution
 
 SPEND = "import time\ntime.spend_us({})\nreturn x.relu()"
+DIFFERS_BY_PROCESS = "import os, psutil\n" + SPEND.format(  # in a PID namespace, each has the same id
+    "3000 + (os.getpid() + int(psutil.Process().create_time() * 10)) % 97 * 30"
+)
 COUNTER = "import itertools\ncalls = itertools.count()"
 SOLUTIONS = {
     "by_mode": "100 if self.training else 400",
@@ -151,22 +154,20 @@ return x.relu()"""
 
 
 def test_a_problems_solutions_share_one_timing_of_eager(scripted):
-    text = problem("import os\n" + SPEND.format("3000 + os.getpid() % 97 * 30"))
+    text = problem(DIFFERS_BY_PROCESS)
     slow, fast = (scripted.evaluate(text, solution(SPEND.format(us))).timings[0] for us in (1001, 1000))
     assert slow.eager_us == fast.eager_us and len(set(fast.eager_us)) > 1
     assert slow.speedup.value < fast.speedup.value
 
 
 def test_a_solution_whose_processes_differ_is_timed_in_several(scripted):
-    in_each = "import os\n" + SPEND.format("3000 + os.getpid() % 97 * 30")
     settings = replace(scripted.settings, mode="eval", time_budget_s=0.1)
-    (timing,) = scripted.submit(problem(in_each), solution(in_each), settings).result().timings
+    (timing,) = scripted.submit(problem(DIFFERS_BY_PROCESS), solution(DIFFERS_BY_PROCESS), settings).result().timings
     assert len(timing.processes) >= 3 and timing.speedup.high > 1.001 * timing.speedup.low
     assert timing.time.value_us == median(timing.solution_us)
 
 
 def test_one_whose_timed_calls_take_long_to_check_is_timed_in_one(scripted):
-    in_each = "import os\n" + SPEND.format("3000 + os.getpid() % 97 * 30")
     takes_long = """
 import time, traceback
 from harness import limits
@@ -175,7 +176,11 @@ if any(frame.name == "check_made_call" for frame in traceback.extract_stack()):
     time.sleep(1)
 """
     settings = replace(scripted.settings, mode="eval", time_budget_s=0.1)
-    (timing,) = scripted.submit(problem(takes_long + in_each), solution(in_each), settings).result().timings
+    (timing,) = (
+        scripted.submit(problem(takes_long + DIFFERS_BY_PROCESS), solution(DIFFERS_BY_PROCESS), settings)
+        .result()
+        .timings
+    )
     assert len(timing.processes) == 1
 
 

@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from harness import Evaluator, Settings
@@ -23,7 +25,7 @@ from harness.sources.reading import read_source
 from harness.system import confinement
 from harness.system.paths import cache_dir
 
-from texts import ROOT, problem, solution
+from texts import ROOT, problem, solution, wait_for
 
 pytestmark = pytest.mark.skipif(bool(confinement.missing()), reason=f"needs {confinement.missing()}")
 libc = ctypes.CDLL(None)
@@ -236,6 +238,20 @@ def test_nothing_else_can_be_reached(machine, level):
     errors = machine.errors(REFUSED, level)
     assert [name for name, error in errors.items() if not error or "NameError" in error] == []
     assert machine.process.poll() is None and Path(machine.shm).read_text() == "sesame"
+
+
+def test_a_process_that_starts_later_cannot_be_read(machine):
+    note = Path(machine.granted, "later")
+    waits = "open('/proc/self/comm', 'w').write('waits-for-it')\n"
+    waits += "while not os.path.islink(f'{granted}/later'): time.sleep(0.01)"
+    reads = "open(os.readlink(f'{granted}/later') + '/cmdline')"
+    with ThreadPoolExecutor() as pool, ExitStack() as held:
+        judging = pool.submit(machine.errors, {"waits": waits, "reads": reads}, "auto")
+        wait_for(lambda: judging.done() or "waits-for-it" in (p.info["name"] for p in psutil.process_iter(["name"])))
+        note.symlink_to(f"/proc/{held.enter_context(subprocess.Popen(['cat'], stdin=subprocess.PIPE)).pid}")
+        held.callback(note.unlink)
+        errors = judging.result()
+    assert not errors["waits"] and "/cmdline" in errors["reads"]
 
 
 def test_a_file_that_it_can_read_cannot_be_changed(machine, level):

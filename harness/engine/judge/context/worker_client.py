@@ -37,6 +37,7 @@ from harness.engine.protocol.starting import (
     Tool,
 )
 from harness.engine.reference.models import forward_seed
+from harness.engine.sandbox import has_pid_namespace
 from harness.job import Job
 from harness.record import Build, Dependency, Verdict
 from harness.settings import Settings
@@ -80,7 +81,8 @@ class WorkerClient:
             BuildStarted(by_jit=False): settings.build_watchdog_s,
             BuildStarted(by_jit=True): settings.build_timeout_s,
         }
-        self.pids = Descendants(self._child.pid).pids  # of all the processes in which the solution's code may run
+        below_keeper = Descendants(self._child.pid, without_children=has_pid_namespace(settings.sandbox))
+        self.pids = below_keeper.pids  # of all the processes in which the solution's code may run
         self._calls_s = [0.0]
         self.spent_s = 0.0  # on its builds and its requests, without any wait for the card
         self._facts: list[Established] = []
