@@ -40,6 +40,7 @@ _FROM_A_JUDGE = (Stage, ReferenceAt, Slow, BaselineWanted, BaselineFound, Judged
 class _Death:
     message: str
     step: Step | None = None  # of the reference, if that is the cause
+    printed: str = ""
 
 
 class JudgeClient:
@@ -132,7 +133,7 @@ class JudgeClient:
                 broken = _row(Verdict.PROBLEM_ERROR, f"the reference failed ({step.doing}): {outcome.message}")
                 return self._broken.setdefault(task.settings.reference_limit_s, broken)
             elif retried:
-                return _row(Verdict.HARNESS_ERROR, f"the judge {outcome.message}")
+                return replace(_row(Verdict.HARNESS_ERROR, f"the judge {outcome.message}"), log=outcome.printed)
             else:
                 retried = True
 
@@ -167,7 +168,7 @@ class JudgeClient:
                             self.vacate()
                             return replace(_row(Verdict.HARNESS_ERROR, message), log=log)
         except Gone as gone:
-            return _death(gone.exit, step, task, time.monotonic() - heard_at)
+            return replace(_death(gone.exit, step, task, time.monotonic() - heard_at), printed=judge.printed)
         finally:
             self._baselines.settle(claimed, None)
 

@@ -62,6 +62,12 @@ def test_a_slow_solution_is_timed_on_fewer_shapes_rather_than_timed_out():
     assert any("--timeout" in note for note in record.notes)
 
 
+def test_a_judge_that_dies_leaves_what_it_printed(evaluator):
+    dies = problem("import os\nos.write(2, b'its last words')\nos.kill(os.getpid(), 15)")
+    record = evaluator.evaluate(dies, solution("return x"))
+    assert record.verdict == "harness_error" and "signal 15" in record.reason and "its last words" in record.log
+
+
 def test_a_worker_has_ended_only_once_the_process_behind_its_shield_has():
     """Its CUDA context would otherwise be torn down during the next timing."""
     with contextlib.closing(ForkServer()) as server:
