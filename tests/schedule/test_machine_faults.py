@@ -73,7 +73,7 @@ def test_a_signal_that_comes_again_is_a_verdict_that_is_never_reused(own):
 @pytest.mark.parametrize("whom", ["the judge", "the fork server"])
 def test_a_process_that_is_stopped_and_never_resumed(own, whom):
     def stop(worker):
-        (judge,) = set(own.fork_server.children()) - {worker.parent()}
+        (judge,) = set(own.fork_server.children()) - set(worker.parents())
         (judge if whom == "the judge" else own.fork_server).suspend()
 
     assert disturbed(own, stop, timeout_s=2).verdict == "correct"
