@@ -54,3 +54,12 @@ def test_the_caller_ends_as_its_child_does_and_leaves_nothing(end, code):
         caller.communicate("\n")
     assert caller.returncode == code
     assert len(inside) == 3 and not any(process.is_running() for process in inside)
+
+
+def test_a_machine_that_masks_a_part_of_proc_is_refused():
+    """As a container does. The kernel then lets no other /proc be mounted, since that would show the part."""
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs root, for mounts of its own")
+    masked = ["unshare", "--mount", "sh", "-c", 'mount --bind /dev/null /proc/version && exec "$@"', "sh"]
+    said = subprocess.check_output([*masked, sys.executable, "-c", IN_A_NAMESPACE], cwd=ROOT, text=True)
+    assert "in which /proc can be mounted" in said
