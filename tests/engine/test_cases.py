@@ -7,6 +7,7 @@ import pytest
 from harness import Evaluator, Verdict
 
 from labelled import LABELLED, parameters
+from texts import problem, solution
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def test_verdict(judged, case):
     assert bool(record.reason) == (record.verdict != Verdict.CORRECT)
     modes = {"train", "eval", *["backward"] * case.job.settings.backward}
     assert set(record.speedups) == (modes if record.verdict.accepted else set())
-    assert bool(record.audit) <= (record.problem == "long_product")  # whose results are all subnormal
+    assert bool(record.audit) <= (record.problem == "long_product")  # whose results are nearly all subnormal
 
 
 @pytest.mark.parametrize(
@@ -60,5 +61,7 @@ def test_printed_text_stays_out_of_the_reason_and_is_bounded(judged):
     assert 0 < len(record.log) < 100_000
 
 
-def test_a_problem_whose_results_underflow_fails_its_audit(judged):
-    assert judged("long_product-one_factor_at_a_time").audit
+def test_a_problem_whose_results_underflow_fails_its_audit(evaluator):
+    """`long_product` would not do: now and then one of its products is a normal number, and zeros then fail."""
+    record = evaluator.evaluate(problem("return x * 1e-40"), solution("return x * 1e-40"))
+    assert record.verdict == "correct" and "zeros would pass" in record.audit
